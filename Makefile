@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.DEFAULT_GOAL := help
+.PHONY: help install train test test-fast lint format lock
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
+
+install: $(INSTALLED) ## Make .venv from the lock (the other targets do this when needed)
+
+train: $(INSTALLED) ## Train, or resume. Overrides: make train ARGS="train.steps=500"
+	@exec $(BIN)/python train.py $(value ARGS)
+
+test: $(INSTALLED) ## Run every test
+	$(BIN)/pytest -n 2 $(value ARGS)
+
+test-fast: $(INSTALLED) ## Run the tests that start no training job
+	$(BIN)/pytest -n 2 --ignore tests/jobs $(value ARGS)
+
+lint: $(INSTALLED) ## Check style, types and the layering
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(INSTALLED) ## Mend what ruff can
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+# torch pins its own GPU packages, which differ by platform, so the lock leaves them to it.
+lock: $(INSTALLED) ## Rewrite requirements.lock from what .venv holds
+	$(BIN)/pip freeze --all --exclude-editable --exclude pip \
+		| grep -viE '^(nvidia-|cuda-|triton)' | sed 's/+.*//' > requirements.lock
+
+$(INSTALLED): requirements.lock pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing the locked dependencies into .venv"
+	$(BIN)/python -m pip install --quiet --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; v = sys.version_info[:2]; sys.exit(None if (3, 11) <= v <= (3, 13) \
+		else "ftgpt needs Python 3.11 to 3.13, but $(PYTHON) is %d.%d. " % v \
+		+ "Name another: make PYTHON=python3.12 $(MAKECMDGOALS)")'
+	$(PYTHON) -m venv .venv || { rm -f $@; exit 1; }
