@@ -1,0 +1,120 @@
+"""Where text comes from: torch's own source code, the user's files, a URL, or `datasets`."""
+
+import glob
+import hashlib
+import http.client
+import importlib.util
+import os
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from data.config import CorpusError, DataConfig
+from data.text import Piece, cut_document, encoding_of, find_files, read_document
+
+TORCH_SUBPACKAGES = ("autograd", "distributions", "nn", "optim", "utils")
+
+
+@dataclass
+class Source:
+    identity: Any  # JSON that changes when the text does, and is known without reading it
+    read: Callable[[], Iterator[Piece]]  # gives the same pieces on every call
+
+
+def open_source(config: DataConfig, cache: Path) -> Source:
+    if config.source == "torch":
+        return _torch_source()
+    if config.source == "hub":
+        return _hub_source(config)
+    files = find_files(config.path) if config.path else [_download(config, cache)]
+    for file in files:
+        encoding_of(file)  # refuse the last file now, not after hours on the others
+    return Source([stamp(file) for file in files], _reader(files, config.tokenizer == "byte"))
+
+
+def stamp(file: Path) -> list[Any]:
+    status = file.stat()
+    # An editor or `cp -p` can put the modification time back. The change time it cannot.
+    return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _reader(files: list[Path], raw_bytes_ok: bool) -> Callable[[], Iterator[Piece]]:
+    return lambda: (piece for f in files for piece in read_document(f, raw_bytes_ok=raw_bytes_ok))
+
+
+def _torch_source() -> Source:
+    spec = importlib.util.find_spec("torch")
+    assert spec and spec.origin
+    root = Path(spec.origin).parent
+    names = [
+        file.relative_to(root).as_posix()
+        for package in TORCH_SUBPACKAGES
+        for file in (root / package).rglob("*.py")
+    ]
+    # The end of a corpus is held out. In name order that would be all of one subpackage.
+    names.sort(key=lambda name: hashlib.sha256(name.encode()).digest())
+    files = [root / name for name in names]
+    return Source([stamp(file) for file in files], _reader(files, raw_bytes_ok=False))
+
+
+def _download(config: DataConfig, cache: Path) -> Path:
+    assert config.url and config.sha256
+    target = cache / f"download-{config.sha256}.txt"
+    with FileLock(target.with_suffix(".lock")):
+        if target.exists():
+            return target
+        partial, checksum = target.with_suffix(".partial"), hashlib.sha256()
+        try:
+            with urllib.request.urlopen(config.url, timeout=30) as reply, partial.open("wb") as out:
+                while chunk := reply.read(1 << 20):
+                    checksum.update(chunk)
+                    out.write(chunk)
+                out.flush()
+                os.fsync(out.fileno())
+            if checksum.hexdigest() != config.sha256:
+                raise ValueError(f"its sha256 is {checksum.hexdigest()}, not {config.sha256}")
+            return partial.rename(target)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            partial.unlink(missing_ok=True)
+            raise CorpusError(
+                f"cannot fetch {config.url}: {error}. Pass a copy of it as data.path=FILE"
+            ) from error
+
+
+def _hub_source(config: DataConfig) -> Source:
+    assert config.path
+    # A dataset's name is `name` or `owner/name`. Anything that looks more like a path is one.
+    path = config.path
+    local = Path(path).exists() or path.startswith(("/", ".", "~")) or "*" in path
+    files = [f for f in find_files(path) if f.suffix.lower() == ".parquet"] if local else []
+    if local and not files:
+        raise CorpusError(f"data.path: found no .parquet files at {path}")
+    identity = [stamp(file) for file in files] or [[path, config.subset, config.split]]
+    return Source([identity, config.field], lambda: _read_rows(config, files))
+
+
+def _read_rows(config: DataConfig, files: list[Path]) -> Iterator[Piece]:
+    # Without this, `datasets` reports even the loading of local files to the Hub.
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    import datasets  # takes seconds
+
+    try:
+        if files:
+            paths = [glob.escape(str(file.resolve())) for file in files]
+            rows = datasets.load_dataset("parquet", data_files=paths, split="train", streaming=True)
+        else:
+            rows = datasets.load_dataset(
+                config.path, config.subset, split=config.split, streaming=True
+            )
+        for number, row in enumerate(rows, start=1):
+            if config.field not in row:
+                raise ValueError(f"data.field={config.field} is none of {', '.join(row)}")
+            if not isinstance(text := row[config.field], str):
+                raise ValueError(f"row {number} holds {text!r:.40} in place of text")
+            yield from cut_document([text.removeprefix("\ufeff")])
+    except Exception as error:  # datasets, pyarrow and the HTTP client share no base class
+        raise CorpusError(f"cannot read the dataset {config.path}: {error}") from error
