@@ -1,0 +1,45 @@
+"""Fault tolerance for a PyTorch training loop. It knows nothing of GPTs, text or Hydra.
+
+The same bits on any number of ranks:  gradients, norm, rng, sharding
+The same bits after any failure:       checkpoint, timeline, launcher
+Proof that it is so:                   inject, harness
+"""
+
+from ft.checkpoint import CheckpointConfig, Checkpointer, Parts
+from ft.errors import Exit, Fatal, InputError
+from ft.gradients import Gradients
+from ft.group import Group
+from ft.inject import Fault, Injector
+from ft.launcher import LaunchConfig, launch
+from ft.optimizer import OptimConfig, Optimizer, learning_rate
+from ft.rng import seed_all
+from ft.rundir import RunDir
+from ft.sharding import ParallelConfig, inference, initialise, shard
+from ft.stop import StopRequest
+from ft.timeline import Generation
+
+__all__ = [
+    "CheckpointConfig",
+    "Checkpointer",
+    "Exit",
+    "Fatal",
+    "Fault",
+    "Generation",
+    "Gradients",
+    "Group",
+    "Injector",
+    "InputError",
+    "LaunchConfig",
+    "OptimConfig",
+    "Optimizer",
+    "ParallelConfig",
+    "Parts",
+    "RunDir",
+    "StopRequest",
+    "inference",
+    "initialise",
+    "launch",
+    "learning_rate",
+    "seed_all",
+    "shard",
+]

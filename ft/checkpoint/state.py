@@ -1,0 +1,58 @@
+"""Splitting `state_dict`s into tensors, which go into shard files, and the rest, which is JSON."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from torch import Tensor
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+Parts = Mapping[str, Stateful]
+
+
+class State:
+    """The present state of some named parts, under dotted names such as `model.wte.weight`."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.values: dict[str, Any] = {}
+        self._parts = parts
+        self._dicts = {name: part.state_dict() for name, part in parts.items()}
+        self._places: dict[str, tuple[dict[str, Any], str]] = {}
+        self._collect(self._dicts, "")
+
+    def _collect(self, node: dict[str, Any], prefix: str) -> None:
+        for key, value in node.items():
+            name = f"{prefix}{key}"
+            if isinstance(value, Tensor):
+                self.tensors[name] = value
+            elif isinstance(value, dict) and (not prefix or _holds_tensors(value)):
+                self._collect(value, f"{name}.")
+            else:
+                self.values[name] = value
+                self._places[name] = (node, key)
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
+            for name, tensor in self.tensors.items()
+        }
+
+    def apply(self, values: Mapping[str, Any]) -> None:
+        """Hand the parts these values, and the tensors, which the caller has filled in place."""
+        for name, (node, key) in self._places.items():
+            node[key] = values[name]
+        for name, part in self._parts.items():
+            part.load_state_dict(self._dicts[name])
+
+
+def _holds_tensors(node: dict[str, Any]) -> bool:
+    return any(
+        isinstance(value, Tensor) or (isinstance(value, dict) and _holds_tensors(value))
+        for value in node.values()
+    )

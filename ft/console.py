@@ -1,0 +1,141 @@
+"""What the user sees. It is drawn from the run's logs, so it outlives the workers."""
+
+import contextlib
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from ft import jsonl
+from ft.rundir import RunDir
+
+_REFRESH_S = 0.2
+_PLAIN_LINE_EVERY_S = 10.0
+_BAR = "{percentage:3.0f}%|{bar}| {desc}"
+
+
+@contextlib.contextmanager
+def show(run: RunDir, steps: int) -> Iterator[None]:
+    """Show the run's progress and events from now until the block ends."""
+    console, done = Console(run, steps), threading.Event()
+
+    def follow() -> None:
+        with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to stop
+            while not done.wait(_REFRESH_S):
+                console.refresh()
+            console.refresh()
+            console.close()
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+class Console:
+    def __init__(self, run: RunDir, steps: int) -> None:
+        self._run = run
+        self._steps = steps
+        self._events = jsonl.Follower(run.events_file, from_end=True)
+        self._metrics = jsonl.Follower(run.metrics_file, from_end=True)
+        self._bar: tqdm[Any] | None = None
+        self._recent: deque[jsonl.Row] = deque(maxlen=50)
+        self._printed_at = 0.0
+        self._world_size = 0
+        self._failure: jsonl.Row | None = None  # held until we can say where the run resumed
+
+    def refresh(self) -> None:
+        # Events first: the steps that came before an event are then sure to be read with it.
+        for row in sorted(self._events.read() + self._metrics.read(), key=lambda r: r["time"]):
+            if "event" in row:
+                self._show_event(row)
+            else:
+                self._show_step(row)
+        if self._bar is not None:
+            self._bar.refresh()
+
+    def close(self) -> None:
+        self._tell_failure()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show_event(self, row: jsonl.Row) -> None:
+        match row["event"]:
+            case "start":
+                self._recent.clear()
+                if row["world_size"] != self._world_size:
+                    self._world_size = ranks = row["world_size"]
+                    self._say(f"{self._run.path}: {ranks} rank{'s' * (ranks > 1)}")
+            case "failure":
+                self._tell_failure()
+                self._failure = row
+            case "restore" | "initialise" if self._failure:
+                seconds = row["time"] - self._failure["time"]
+                self._tell_failure(f"; resumed from step {row['step']} in {seconds:.1f} s")
+            case "restore":
+                self._say(f"resumed from step {row['step']}")
+            case "initialise":
+                self._say(f"starting with {row['parameters']:,} parameters")
+            case "decision":
+                changes = ", ".join(f"{key}={value}" for key, value in row["settings"].items())
+                self._say(f"from step {row['step']}: {changes}")
+            case "warning":
+                self._say(f"warning: {row['message']}")
+            case "sample":
+                self._say("sample:\n" + "\n".join(f"  | {s}" for s in row["text"].split("\n")))
+            case "stop":
+                self._say(f"stopped at step {row['step']}; the same command carries on")
+            case "finish":
+                self._say(f"finished at step {row['step']}, digest {row['digest']}")
+
+    def _tell_failure(self, outcome: str = "") -> None:
+        if row := self._failure:
+            log = f" (see {row['log']})" if "log" in row else ""
+            self._say(f"rank {row['rank']} {row['cause']}{outcome}{log}")
+        self._failure = None
+
+    def _show_step(self, row: jsonl.Row) -> None:
+        self._recent.append(row)
+        status = self._status()
+        if sys.stdout.isatty():
+            if self._bar is None:
+                self._bar = tqdm(
+                    total=self._steps,
+                    bar_format=_BAR,
+                    file=sys.stdout,
+                    dynamic_ncols=True,
+                    leave=False,
+                )
+            self._bar.n = row["step"]
+            self._bar.set_description_str(status, refresh=False)
+        overdue = self._bar is None and row["time"] - self._printed_at >= _PLAIN_LINE_EVERY_S
+        if overdue or "val_loss" in row or row["step"] == self._steps:
+            self._printed_at = row["time"]
+            self._say(status)
+
+    def _status(self) -> str:
+        first, row = self._recent[0], self._recent[-1]
+        parts = [f"step {row['step']}/{self._steps}", f"loss {row['loss']:.4f}"]
+        if row.get("val_loss") is not None:
+            parts.append(f"val {row['val_loss']:.4f}")
+        if row["time"] > first["time"] and row["step"] > first["step"]:
+            seconds = row["time"] - first["time"]
+            parts.append(f"{(row['tokens'] - first['tokens']) / seconds:,.0f} tok/s")
+            if "mfu" in row:
+                parts.append(f"MFU {row['mfu']:.0%}")
+            left = (self._steps - row["step"]) * seconds / (row["step"] - first["step"])
+            parts.append(f"{tqdm.format_interval(left)} left")
+        return "  ".join(parts)
+
+    def _say(self, text: str) -> None:
+        # A sample or an error may hold anything, a terminal's control codes included.
+        text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(text.encode(encoding, "replace").decode(encoding), file=sys.stdout)
+        sys.stdout.flush()

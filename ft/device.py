@@ -1,0 +1,95 @@
+"""All that differs between a CPU and a GPU."""
+
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from ft.errors import InputError
+
+CPU_RANKS = 2
+
+# Dense bf16 TFLOP/s, for MFU. The first name that the device's name contains wins.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+}
+
+
+def resolve(device_type: str) -> str:
+    """Turn `auto`, `cpu` or `cuda` into the device type to use."""
+    if device_type == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device_type == "cuda" and not torch.cuda.is_available():
+        raise InputError("train.device=cuda, but torch sees no GPU")
+    return device_type
+
+
+def ranks(device_type: str, asked: int | None) -> int:
+    """How many ranks to start on this node."""
+    if resolve(device_type) == "cpu":
+        return asked or CPU_RANKS
+    gpus = torch.cuda.device_count()
+    if asked and asked > gpus:
+        raise InputError(f"launch.nproc={asked} needs as many GPUs, and this node has {gpus}")
+    return asked or gpus
+
+
+def claim(device_type: str, local_rank: int) -> torch.device:
+    """Pick this rank's device, and ask for kernels that give the same bits every time."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS starts
+    torch.use_deterministic_algorithms(True)
+    # That switch also fills every new tensor with NaN, which costs time and changes no result.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if resolve(device_type) == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def seed(value: int) -> None:
+    # torch.manual_seed visits every back end, and formats a stack trace for each one not in use.
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(value)
+
+
+def compute_dtype(device: torch.device, precision: str) -> torch.dtype:
+    if precision == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16" if native else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def compile_pays(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def activations_are_large(device: torch.device, size_bytes: int) -> bool:
+    """Whether to recompute them. This ignores the number of ranks, as every default must."""
+    if device.type != "cuda":
+        return False
+    return size_bytes > torch.cuda.get_device_properties(device).total_memory / 4
+
+
+def processor(device_type: str) -> str:
+    if resolve(device_type) == "cuda":
+        return torch.cuda.get_device_name()
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    name = names[0] if names else platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def peak_flops(processor_name: str) -> float | None:
+    return next((t * 1e12 for name, t in _PEAK_TFLOPS.items() if name in processor_name), None)

@@ -1,0 +1,22 @@
+"""How a run ends. Any exception not named here is a failure, and a restart is the answer to it."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    FINISHED = 0
+    GAVE_UP = 1
+    BAD_INPUT = 2
+    STOPPED = 75  # EX_TEMPFAIL: the same command carries on
+
+
+class Fatal(Exception):
+    """No restart can help. The message is all that the user needs."""
+
+    status = Exit.GAVE_UP
+
+
+class InputError(Fatal):
+    """The config or a file that it names is at fault."""
+
+    status = Exit.BAD_INPUT

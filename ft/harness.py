@@ -1,0 +1,153 @@
+"""Start a real job, hurt it, and compare it with one that was left alone."""
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from ft import jsonl
+from ft.checkpoint import CheckpointConfig, Storage
+from ft.rundir import RunDir
+
+_POLL_S = 0.01
+_REPRODUCIBLE = ("loss", "grad_norm", "lr", "tokens")
+
+
+class Job:
+    """A training command at work on `run_dir`. It sees only what the logs gain after its start."""
+
+    def __init__(
+        self, command: Sequence[str], run_dir: Path, timeout_s: float = 300, **popen: Any
+    ) -> None:
+        self.run = RunDir(run_dir)
+        self._timeout_s = timeout_s
+        self._log = jsonl.Follower(self.run.events_file, from_end=True)
+        self._events: list[jsonl.Row] = []
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            **popen,
+        )
+        self._seen = {psutil.Process(self.process.pid)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill_all()
+        self._output.close()
+
+    def output(self) -> str:
+        return os.pread(self._output.fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def events(self, name: str) -> list[jsonl.Row]:
+        self._events += self._log.read()
+        return [row for row in self._events if row["event"] == name]
+
+    def wait_for(self, name: str, count: int = 1) -> jsonl.Row:
+        """Wait for the `count`th event of a kind, and return it."""
+        self._wait_until(
+            lambda: self.process.poll() is not None or len(self.events(name)) >= count, name
+        )
+        if len(self.events(name)) < count:
+            raise RuntimeError(f"the job ended without {name} number {count}:\n{self.output()}")
+        return self.events(name)[count - 1]
+
+    def wait(self) -> int:
+        """Wait until no process of the job is left, and return its exit status."""
+        self._wait_until(
+            lambda: self.process.poll() is not None and not self.processes(), "the end"
+        )
+        return self.process.returncode
+
+    def processes(self) -> list[psutil.Process]:
+        """The job's live processes, including those whose parents have died."""
+        for process in list(self._seen):
+            with contextlib.suppress(psutil.Error):
+                self._seen.update(process.children())
+        self._seen = {process for process in self._seen if _is_alive(process)}
+        return list(self._seen)
+
+    def signal_worker(self, rank: int, number: int = signal.SIGKILL) -> None:
+        pid = self.events("start")[-1]["workers"][rank]["pid"]
+        # Found among our descendants, so that a stale pid can never hit a stranger.
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        next(process for process in family if process.pid == pid).send_signal(number)
+
+    def signal_all(self, number: int) -> None:
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def kill_all(self) -> None:
+        """End the whole job at one instant, as a power cut would."""
+        self.signal_all(signal.SIGSTOP)  # or the launcher could see a worker die, and react
+        while self.processes():
+            self.signal_all(signal.SIGKILL)
+        self.process.wait()
+
+    def _wait_until(self, condition: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + self._timeout_s
+        for polls in itertools.count():
+            if polls % 20 == 0:
+                self.processes()  # note each process while its parent still leads to it
+            if condition():
+                return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"still waiting for {what}:\n{self.output()}")
+            time.sleep(_POLL_S)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def steps(run_dir: Path) -> dict[int, jsonl.Row]:
+    """Each step's metrics. Where a step was run again, the last row counts."""
+    return {row["step"]: row for row in jsonl.read(RunDir(run_dir).metrics_file)}
+
+
+def final_state(run_dir: Path) -> dict[str, torch.Tensor]:
+    """The whole tensors of a finished run, put together without the code that restores them."""
+    run = RunDir(run_dir)
+    storage = Storage(CheckpointConfig(dir=run.first_config()["checkpoint"]["dir"]), run)
+    step = run.events("finish")[-1]["step"]
+    parts: dict[str, list[torch.Tensor]] = {}
+    for file in storage.manifest(step).files:
+        for name, tensor in load_file(storage.folder(step) / file.name).items():
+            parts.setdefault(name, []).append(torch.atleast_1d(tensor))
+    return {name: torch.cat(rows) for name, rows in parts.items()}
+
+
+def first_difference(reference: Path, other: Path) -> str | None:
+    """Where two finished runs part: at a step, or in a tensor's bytes. None if they never do."""
+    expected, found = steps(reference), steps(other)
+    for step in sorted(expected | found):
+        for key in _REPRODUCIBLE:
+            a, b = expected.get(step, {}).get(key), found.get(step, {}).get(key)
+            if a != b:
+                return f"step {step}: {key} is {b}, not {a}"
+    wanted, got = final_state(reference), final_state(other)
+    for name in sorted(wanted | got):
+        if name not in wanted or name not in got:
+            return f"only one run has {name}"
+        if not torch.equal(wanted[name].view(torch.uint8), got[name].view(torch.uint8)):
+            return f"the bytes of {name} differ"
+    return None

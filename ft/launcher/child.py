@@ -1,0 +1,124 @@
+"""Child processes that start in milliseconds and cannot outlive their parent.
+
+They are forked from a server that has already imported torch, which is most of what a restart
+would otherwise cost.
+"""
+
+import contextlib
+import fcntl
+import json
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from ft import stop
+
+# The first optimizer, and the switch to deterministic kernels, would import these in each worker.
+PRELOAD = ("ft", "torch._dynamo", "torch._inductor.config")
+_EXIT_TIMEOUT_S = 30  # a process that is stuck in a driver outlasts even SIGKILL
+
+
+def preload(modules: Sequence[str]) -> None:
+    multiprocessing.set_forkserver_preload([*PRELOAD, *modules])
+
+
+class Child:
+    """Runs `target(connection, *args)`, with its output appended to `log`."""
+
+    def __init__(self, target: Callable[..., None], args: Sequence[Any], log: Path) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        self._process = multiprocessing.get_context("forkserver").Process(
+            target=_main, args=(lifeline, theirs, log, target, args)
+        )
+        resource_tracker.ensure_running()  # first, because starting it unblocks signals
+        # With the signals blocked, one that goes to the whole job spares the fork server.
+        with stop.held_back(), _own_import_path():
+            forkserver.ensure_running()
+        with lifeline, theirs:
+            self._process.start()
+        assert self._process.pid
+        self.pid = self._process.pid
+
+    def receive(self) -> Any:
+        """The child's next message, or None if it has died."""
+        try:
+            return json.loads(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            return None
+
+    def signal(self, number: int) -> None:
+        if self._process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def how_it_died(self) -> str:
+        self._process.join(_EXIT_TIMEOUT_S)
+        code = self._process.exitcode
+        if code is not None and -code in list(signal.Signals):
+            return f"was killed by {signal.Signals(-code).name}"
+        return f"exited with status {code}"
+
+    def kill(self) -> None:
+        self._lifeline.close()
+        self.signal(signal.SIGKILL)  # in case it was frozen before it took hold of the lifeline
+
+    def wait(self) -> None:
+        self._process.join(_EXIT_TIMEOUT_S)
+        self.connection.close()
+
+
+def send(connection: Connection, message: Any) -> None:
+    connection.send_bytes(json.dumps(message).encode())
+
+
+@contextlib.contextmanager
+def _own_import_path() -> Iterator[None]:
+    """The fork server would look in the current folder first, where any `data/` may lie."""
+    before = dict(os.environ)
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
+    try:
+        yield
+    finally:
+        for name in ("PYTHONSAFEPATH", "PYTHONPATH"):
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _main(
+    lifeline: Connection,
+    connection: Connection,
+    log: Path,
+    target: Callable[..., None],
+    args: Sequence[Any],
+) -> None:
+    _die_when_closed(lifeline)
+    # The parent learns of our death when the connection closes, so nobody may inherit it.
+    os.set_inheritable(connection.fileno(), False)
+    os.register_at_fork(after_in_child=connection.close)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    target(connection, *args)
+
+
+def _die_when_closed(pipe: Connection) -> None:
+    """Have the kernel send SIGKILL when the pipe's other end closes, as it does at any death.
+
+    A thread that watched the pipe would not run in a process that is frozen or holds the GIL.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    else:
+        signal.signal(signal.SIGIO, lambda *_: os._exit(1))
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+    if pipe.poll():  # it was closed already
+        os._exit(1)

@@ -1,0 +1,106 @@
+"""The run folder: its files, who may write to it, and the logs in it."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ft import durable, jsonl
+from ft.errors import InputError
+
+FORMAT = 1
+
+
+class RunDir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.yaml"
+        self.environment_file = self.path / "environment.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.events_file = self.path / "events.jsonl"
+        self.decisions_file = self.path / "decisions.jsonl"
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Create the folder and keep other launches out. The kernel unlocks it if we are killed."""
+        try:
+            (self.path / "logs").mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+            file = (self.path / "lock").open("a+")
+        except OSError as error:
+            raise InputError(f"cannot write to run.dir={self.path}: {error.strerror}") from error
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.seek(0)
+                raise InputError(
+                    f"{self.path} is already running ({file.read() or 'just starting'}). "
+                    "Stop that job, or choose another run.dir"
+                ) from None
+            file.truncate(0)
+            file.write(f"process {os.getpid()} on {socket.gethostname()}")
+            file.flush()
+            yield
+
+    def has_begun(self) -> bool:
+        """Whether a step was ever made. Until then there is no past for a new config to break."""
+        return self.metrics_file.exists()
+
+    def create(self, config: dict[str, Any], environment: dict[str, Any]) -> None:
+        """Record the first launch."""
+        if self.environment_file.exists():
+            run_id = self.environment()["run_id"]
+        elif self.config_file.exists():
+            raise InputError(f"run.dir={self.path} holds a config.yaml that is not a run's")
+        else:
+            run_id = uuid.uuid4().hex
+        record = {"format": FORMAT, "run_id": run_id, **environment}
+        durable.write(self.environment_file, json.dumps(record, indent=2).encode() + b"\n")
+        durable.write(self.config_file, yaml.safe_dump(config, sort_keys=False).encode())
+
+    def environment(self) -> dict[str, Any]:
+        record = self._read(self.environment_file, "run_id")
+        if record.get("format") != FORMAT:
+            raise InputError(
+                f"{self.path} has format {record.get('format')}; this ftgpt reads {FORMAT}"
+            )
+        return record
+
+    def first_config(self) -> dict[str, Any]:
+        return self._read(self.config_file)
+
+    def _read(self, file: Path, *required: str) -> dict[str, Any]:
+        try:
+            parse = json.loads if file.suffix == ".json" else yaml.safe_load
+            record = parse(file.read_bytes())
+            if not isinstance(record, dict) or not all(key in record for key in required):
+                raise ValueError("it is not what ftgpt wrote")
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise InputError(f"cannot read {file}: {error}") from error
+        return record
+
+    def log_file(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+    def log_event(self, event: str, **fields: Any) -> None:
+        jsonl.append(self.events_file, {"time": time.time(), "event": event, **fields})
+
+    def log_metrics(self, **fields: Any) -> None:
+        jsonl.append(self.metrics_file, {"time": time.time(), **fields})
+
+    def warn(self, message: str) -> None:
+        """Tell the user, and keep it on record."""
+        self.log_event("warning", message=message)
+
+    def events(self, *names: str) -> list[jsonl.Row]:
+        return [row for row in jsonl.read(self.events_file) if row.get("event") in names]

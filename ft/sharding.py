@@ -1,0 +1,106 @@
+"""FSDP2, applied from outside to a single-device model that was built on the meta device."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from ft import device
+from ft.group import Group
+from ft.rng import seed_all
+
+Initialiser = Callable[[str, Tensor], None]
+
+
+@dataclass
+class ParallelConfig:
+    zero: int = 3  # 2 keeps the gathered weights for a whole step; 3 frees them after each use
+    reduce: str = "ordered"  # or native: FSDP's own sum, whose bits depend on the number of ranks
+    min_unit_mb: float = 4.0  # smaller blocks are gathered with the rest of the model, at once
+    precision: str = "auto"  # of the forward and backward pass: bf16 or fp32
+    compile: bool | str = "auto"
+    activation_checkpointing: bool | str = "auto"
+
+
+def shard(
+    model: nn.Module,
+    blocks: Iterable[nn.Module],
+    config: ParallelConfig,
+    group: Group,
+    activations: int = 0,
+) -> None:
+    """Shard `model` and give it memory, which `initialise` or a checkpoint must then fill.
+
+    `activations` is about how many values a micro-batch keeps for its backward pass.
+    """
+    dtype = device.compute_dtype(group.device, config.precision)
+    recompute, compiled = config.activation_checkpointing, config.compile
+    if recompute == "auto":
+        recompute = device.activations_are_large(group.device, activations * dtype.itemsize)
+    if compiled == "auto":
+        compiled = device.compile_pays(group.device)
+
+    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, group.device.type)  # type: ignore[arg-type]
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    for block in blocks:
+        if compiled:
+            # Only `forward`: FSDP's hooks stay outside the graph, which is then one and the same
+            # on any number of ranks.
+            block.forward = torch.compile(block.forward, dynamic=False)
+        if recompute:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        # On a small block, a collective's fixed cost outweighs the memory that it saves.
+        if sum(p.nbytes for p in block.parameters()) >= config.min_unit_mb * 2**20:
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=config.zero == 3)
+    # The root's weights are the first that the backward pass needs, so they stay gathered.
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    model.to_empty(device=group.device)
+
+
+@torch.no_grad()
+def initialise(tensors: Iterable[tuple[str, Tensor]], fill: Initialiser, seed: int) -> None:
+    """Fill each tensor whole, from its own seed, and keep this rank's rows.
+
+    Filling a shard directly would give every rank the same numbers, and other numbers on another
+    world size. One tensor at a time, no rank ever holds the whole model.
+    """
+    for name, tensor in tensors:
+        seed_all(seed, "init", name)
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+        fill(name, whole)
+        mine, first_row = local_rows(tensor)
+        mine.copy_(whole[first_row : first_row + len(mine)] if whole.dim() else whole)
+
+
+def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
+    """This rank's part of a tensor, as a view, and the row of the whole at which it starts."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach(), 0
+    rows, mesh = tensor.size(0), tensor.device_mesh
+    rows_per_rank = -(-rows // mesh.size())  # as torch.chunk: the last ranks get fewer, or none
+    with torch.no_grad():
+        return tensor.to_local().detach(), min(rows, rows_per_rank * mesh.get_local_rank())
+
+
+def units(model: nn.Module) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+@contextlib.contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """Run forward passes that leave no trace on training."""
+    model.eval()
+    # Eagerly, because each new shape would be compiled anew.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+    model.train()
+    # FSDP frees gathered weights in the backward pass. Without one they would go stale.
+    for unit in units(model):
+        unit.reshard()

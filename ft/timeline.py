@@ -1,0 +1,156 @@
+"""Decisions: the few things besides the config and the data that rightly change a run's bits.
+
+Each is written durably, with the step from which it holds, before it takes effect. Steps that
+are run again follow the log, so it does not matter which checkpoint a restart finds.
+
+Each time the ranks form a group they claim the next *generation*. The claim records how many
+decisions they saw. Whatever an older generation appends after that (a rank that was frozen, and
+woke up) is ignored by every reader.
+"""
+
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ft import durable, jsonl
+from ft.errors import Fatal, InputError
+from ft.group import Group
+from ft.rundir import RunDir
+
+Settings = dict[str, Any]  # dotted key to value
+
+
+@dataclass
+class Timeline:
+    decisions: list[jsonl.Row]  # in the order in which they were made
+    ignored: list[jsonl.Row]  # those of superseded writers
+
+    @classmethod
+    def read(cls, run: RunDir) -> "Timeline":
+        return cls._of(run, _read_rows(run))
+
+    @classmethod
+    def _of(cls, run: RunDir, rows: list[jsonl.Row]) -> "Timeline":
+        timeline = cls([], [])
+        for index, row in enumerate(rows):
+            successor = _claim_file(run, row["generation"] + 1)
+            too_late = successor.exists() and index >= _decisions_seen(successor)
+            (timeline.ignored if too_late else timeline.decisions).append(row)
+        return timeline
+
+    def in_force(self, step: float = float("inf")) -> list[jsonl.Row]:
+        """The decisions that the state after `step` embodies."""
+        standing: list[jsonl.Row] = []
+        for new in self.decisions:
+            standing = [r for r in standing if r["kind"] != new["kind"] or r["step"] < new["step"]]
+            standing.append(new)
+        return [row for row in standing if row["step"] <= step]
+
+    def settings(self, first: Settings, step: float = float("inf")) -> Settings:
+        """The settings with which `step` is made, given the first launch's."""
+        settings = dict(first)
+        for row in self.in_force(step):
+            if row["kind"] == "settings":
+                settings.update(row["settings"])
+        return settings
+
+    def settings_hold_until(self, step: int, last_step: int) -> int:
+        """The last step that is made with the same settings as `step`."""
+        changes = [r["step"] for r in self.in_force() if r["kind"] == "settings"]
+        return min([last_step] + [change - 1 for change in changes if change > step])
+
+
+@dataclass
+class Generation:
+    """The right to write to a run, until the next group forms."""
+
+    run: RunDir
+    number: int
+    timeline: Timeline
+
+    @classmethod
+    def claim(cls, run: RunDir) -> "Generation":
+        folder = _claim_file(run, 0).parent
+        folder.mkdir(exist_ok=True)
+        latest = max((int(f.stem) for f in folder.glob("*.json") if f.stem.isdigit()), default=0)
+        rows = _read_rows(run)
+        if latest and len(rows) < _decisions_seen(_claim_file(run, latest)):
+            raise InputError(f"{run.decisions_file} has lost rows; restore it from a backup")
+        claim = json.dumps({"decisions": len(rows)}).encode()
+        durable.write(_claim_file(run, latest + 1), claim, exclusive=True)
+        with run.decisions_file.open("a+b") as file:
+            file.seek(0)
+            content = file.read()
+            if not content.endswith(b"\n"):  # a torn decision never took effect
+                os.ftruncate(file.fileno(), content.rfind(b"\n") + 1)
+        durable.sync(run.path)
+        return cls(run, latest + 1, Timeline._of(run, rows))
+
+    @classmethod
+    def begin(cls, run: RunDir, group: Group, node: str) -> "Generation":
+        """Claim the next generation for a group that has just formed."""
+        workers = group.gather({"rank": group.rank, "pid": os.getpid(), "node": node})
+
+        def claim() -> dict[str, Any]:
+            claimed = cls.claim(run)
+            run.log_event(
+                "start", generation=claimed.number, world_size=group.size, workers=workers
+            )
+            return {"number": claimed.number, "timeline": asdict(claimed.timeline)}
+
+        claimed = group.lead(claim)
+        return cls(run, claimed["number"], Timeline(**claimed["timeline"]))
+
+    def check(self) -> None:
+        if _claim_file(self.run, self.number + 1).exists():
+            raise Fatal(f"another job has taken over {self.run.path}")
+
+    def change_settings(self, group: Group, first: Settings, wanted: Settings, step: int) -> None:
+        """Record that `wanted` holds from `step` on, unless it is what was last decided."""
+        latest = self.timeline.settings(first)
+        if wanted == latest:
+            return
+        # The new row supersedes later ones, so it must carry what they changed, too.
+        before = self.timeline.settings(first, step - 1)
+        changed = {k: v for k, v in wanted.items() if v != before[k] or v != latest[k]}
+        row = group.lead(lambda: self.record(kind="settings", step=step, settings=changed))
+        self.timeline.decisions.append(row)
+
+    def record(self, **decision: Any) -> jsonl.Row:
+        self.check()
+        row = {"time": time.time(), "generation": self.number, **decision}
+        jsonl.append(self.run.decisions_file, row)
+        durable.sync(self.run.decisions_file)
+        self.run.log_event("decision", **decision)
+        return row
+
+
+def _claim_file(run: RunDir, generation: int) -> Path:
+    return run.path / "generations" / f"{generation:06d}.json"
+
+
+def _decisions_seen(claim: Path) -> int:
+    try:
+        return int(json.loads(claim.read_bytes())["decisions"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{claim} is damaged; restore it from a backup") from error
+
+
+def _read_rows(run: RunDir) -> list[jsonl.Row]:
+    # Stricter than the other logs: to pass over a damaged decision would change the run.
+    content = run.decisions_file.read_bytes() if run.decisions_file.exists() else b""
+    rows = []
+    for number, line in enumerate(content.split(b"\n")[:-1], start=1):
+        try:
+            row = json.loads(line)
+            if not isinstance(row["generation"], int) or not isinstance(row["step"], int):
+                raise TypeError("its step and generation must be whole numbers")
+            if row["kind"] != "settings" or not isinstance(row["settings"], dict):
+                raise TypeError(f"this ftgpt knows no such decision of kind {row['kind']}")
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{run.decisions_file}, line {number}: {error!r}") from error
+        rows.append(row)
+    return rows

@@ -1,0 +1,95 @@
+"""Copies `metrics.jsonl` to Weights & Biases, from a process that training never waits for.
+
+The file is the truth, and W&B's own step is a row's number in it. So a step that is run again
+is one more row, where W&B would drop a step that went backwards, and a mirror that was killed
+knows where to carry on.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ft import jsonl
+from ft.launcher.child import Child, send
+from ft.rundir import RunDir
+
+_POLL_S = 1.0
+
+
+@dataclass
+class WandbConfig:
+    mode: str = "offline"  # or online, or disabled
+    project: str = "ftgpt"
+    entity: str | None = None
+    timeout: float = 20.0  # seconds to wait for it after training has ended
+
+
+@contextlib.contextmanager
+def mirror(config: WandbConfig, run: RunDir) -> Iterator[None]:
+    """Mirror the run's metrics while the block runs, and catch up when it ends."""
+    if config.mode == "disabled":
+        yield
+        return
+    log = run.log_file("wandb")
+    child = Child(_copy, (config, run), log)
+    try:
+        yield
+        with contextlib.suppress(OSError):  # it has died, which the next line finds too
+            send(child.connection, "finish")
+        if not (child.connection.poll(config.timeout) and child.receive()):
+            run.warn(f"W&B lacks some rows (see {log}); repeating the command sends them")
+    finally:
+        child.kill()
+        child.wait()
+
+
+def catch_up(config: WandbConfig, run: RunDir) -> None:
+    """Mirror a finished run, unless all of it has arrived."""
+    receipt = _receipt(config, run)
+    if not receipt.exists() or receipt.read_text() != str(run.metrics_file.stat().st_size):
+        with mirror(config, run):
+            pass
+
+
+def _receipt(config: WandbConfig, run: RunDir) -> Path:
+    return run.path / "wandb" / f"bytes-mirrored-{config.mode}"
+
+
+def _copy(connection: Connection, config: WandbConfig, run: RunDir) -> None:
+    os.nice(19)
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would call home, even offline
+    import wandb
+
+    run_id = run.environment()["run_id"]
+    online = config.mode == "online"
+    # An offline run cannot be resumed, and a kill loses its buffered rows. Write it anew.
+    for earlier in () if online else run.path.glob(f"wandb/offline-run-*-{run_id}"):
+        shutil.rmtree(earlier)
+    target = wandb.init(
+        id=run_id,
+        name=run.path.resolve().name,
+        project=config.project,
+        entity=config.entity,
+        mode="online" if online else "offline",
+        dir=run.path,
+        config=run.first_config(),
+        resume="allow" if online else None,
+        settings=wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True),
+    )
+    target.define_metric("*", step_metric="step")
+    metrics, number, received = jsonl.Follower(run.metrics_file), 0, target.step
+    finishing = False
+    while not finishing:
+        finishing = connection.poll(_POLL_S)
+        for row in metrics.read():
+            if number >= received:
+                target.log(row, step=number, commit=True)
+            number += 1
+    target.finish()
+    size = run.metrics_file.stat().st_size if run.has_begun() else 0
+    _receipt(config, run).write_text(str(size))
+    send(connection, "done")
