@@ -1,0 +1,80 @@
+"""From Hydra's command line to a checked `Config`, and from any refusal to a line and a status."""
+
+import difflib
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from configs.keys import flatten
+from configs.schema import Config
+from configs.validate import validate
+from data import CorpusError
+from ft import Exit, Fatal, InputError
+
+ConfigStore.instance().store(name="schema", node=Config)
+
+
+def run(command: Callable[[Config], int]) -> int:
+    """Call `command` with the config that `sys.argv` describes, and return the exit status."""
+    logging.getLogger("data").setLevel(logging.INFO)
+    logging.getLogger("data").handlers = [logging.StreamHandler()]
+    try:
+        config = parse()
+        return command(config) if config else Exit.FINISHED
+    except (Fatal, CorpusError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return Exit.BAD_INPUT if isinstance(error, CorpusError | InputError) else Exit.GAVE_UP
+    except KeyboardInterrupt:
+        print("interrupted; the same command carries on", file=sys.stderr)
+        return Exit.STOPPED
+
+
+def parse() -> Config | None:
+    """None if Hydra has answered the command itself, as it does for `--cfg job`."""
+    parsed: list[Config] = []
+
+    def collect(composed: DictConfig) -> None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise InputError("--multirun is not supported: its points would resume one another")
+        # Merged with the schema once more, because `+typo=1` gets past it the first time.
+        plain = OmegaConf.to_container(composed, resolve=True)
+        config = OmegaConf.to_object(OmegaConf.merge(Config, plain))
+        assert isinstance(config, Config)
+        validate(config)
+        parsed.append(config)
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into exit status 1
+    try:
+        hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(_explain(error)) from error
+    return parsed[0] if parsed else None
+
+
+def _explain(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    if isinstance(error, OverrideParseException):
+        return f"cannot read {error.override!r}: write key=value, and quote a value with symbols"
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"there is no {error.missing_cfg_file}; choose from {', '.join(error.options)}"
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    detail, key = str(cause).partition("\n")[0], getattr(cause, "full_key", None)
+    override = re.search(r"override '?([^'=]+)", first_line)
+    if re.match(r"Key '.*' (is )?not in", detail):
+        if override and not override[1].startswith("inject"):
+            key = override[1]
+        close = difflib.get_close_matches(str(key), flatten(asdict(Config())), n=1)
+        return f"unknown key {key}" + (f"; did you mean {close[0]}?" if close else "")
+    key = override[1] if override and cause is not error else key
+    return f"{key}: {detail}" if key else first_line

@@ -1,0 +1,2 @@
+# Anything that `datasets` streams: data=hub data.path=OWNER/NAME, or local Parquet files.
+source: hub

@@ -1,0 +1,2 @@
+# 5 MB of Python from the installed torch: real text that needs no download.
+source: torch

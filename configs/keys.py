@@ -1,0 +1,64 @@
+"""Dotted keys, and what a change to each means for a run that has begun."""
+
+import copy
+import functools
+from dataclasses import asdict
+from enum import Enum
+from typing import Any
+
+from configs.schema import Config
+
+
+class Kind(Enum):
+    FIXED = "fixed"  # refused
+    DECISION = "decision"  # recorded, and in force from the step after the restore
+    OPERATIONAL = "operational"  # cannot change the bits
+
+
+# The longest match counts. A key that a fork adds is fixed until it is listed here.
+_KINDS = {
+    "seed": Kind.FIXED,
+    "model": Kind.FIXED,
+    "model.dropout": Kind.DECISION,
+    "data": Kind.OPERATIONAL,  # the tokens may move; their fingerprint is what is fixed
+    "data.shuffle": Kind.FIXED,
+    "data.val_fraction": Kind.FIXED,
+    "train": Kind.DECISION,
+    "train.device": Kind.OPERATIONAL,  # like another processor: allowed, with a warning
+    "optim": Kind.DECISION,
+    "parallel": Kind.DECISION,
+    "parallel.zero": Kind.OPERATIONAL,
+    **dict.fromkeys(["run", "eval", "launch", "checkpoint", "wandb", "inject"], Kind.OPERATIONAL),
+}
+
+
+def kind_of(key: str) -> Kind:
+    return _KINDS.get(key) or _KINDS.get(key.partition(".")[0], Kind.FIXED)
+
+
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def values(config: Config, kind: Kind) -> dict[str, Any]:
+    return {key: value for key, value in flatten(asdict(config)).items() if kind_of(key) is kind}
+
+
+def stored_values(stored: dict[str, Any], kind: Kind) -> dict[str, Any]:
+    """The values in a run's `config.yaml`. A key that was added since has its default."""
+    flat = flatten(stored)
+    return {key: flat.get(key, default) for key, default in values(Config(), kind).items()}
+
+
+def replace(config: Config, changes: dict[str, Any]) -> Config:
+    config = copy.deepcopy(config)
+    for key, value in changes.items():
+        *groups, name = key.split(".")
+        setattr(functools.reduce(getattr, groups, config), name, value)
+    return config

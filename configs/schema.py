@@ -1,0 +1,45 @@
+"""The config's keys, types and defaults. Each package defines its own part."""
+
+from dataclasses import dataclass, field
+
+from data import DataConfig
+from ft import CheckpointConfig, Fault, LaunchConfig, OptimConfig, ParallelConfig
+from ft.wandb_mirror import WandbConfig
+from gpt import GPTConfig
+
+
+@dataclass
+class RunConfig:
+    dir: str = "runs/default"
+
+
+@dataclass
+class TrainConfig:
+    steps: int = 1000
+    global_batch: int = 16  # sequences in a step
+    micro_batch: int = 8  # sequences in one pass on one rank
+    threads: int = 1  # for each rank
+    device: str = "auto"  # or cpu, or cuda
+
+
+@dataclass
+class EvalConfig:
+    every: int = 250  # steps; the last step is evaluated too; 0 turns evaluation off
+    sequences: int = 256
+    sample_tokens: int = 200  # of the text that is sampled at the end
+
+
+@dataclass
+class Config:
+    seed: int = 0
+    run: RunConfig = field(default_factory=RunConfig)
+    model: GPTConfig = field(default_factory=GPTConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    inject: list[Fault] = field(default_factory=list)

@@ -1,0 +1,120 @@
+"""Refusing impossible values by name, before anything starts."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from configs.keys import flatten
+from configs.schema import Config
+from ft import InputError, inject
+
+Rule = tuple[str, Callable[[Any], bool]]
+
+
+def _one_of(*choices: Any) -> Rule:
+    names = [str(choice).lower() for choice in choices]
+    return f"{', '.join(names[:-1])} or {names[-1]}", lambda value: value in choices
+
+
+_POSITIVE: Rule = ("above 0", lambda value: 0 < value < math.inf)
+_NOT_NEGATIVE: Rule = ("0 or more", lambda value: 0 <= value < math.inf)
+_BELOW_ONE: Rule = ("at least 0 and below 1", lambda value: 0 <= value < 1)
+_NOT_EMPTY: Rule = ("given", bool)
+_SECONDS: Rule = ("above 0 and at most 1e6 seconds", lambda value: 0 < value <= 1e6)
+_STEPS_OR_AUTO: Rule = (
+    "a number of steps, or auto",
+    lambda value: value == "auto" or (isinstance(value, int) and value >= 0),
+)
+
+_RULES: dict[str, Rule] = {
+    "run.dir": _NOT_EMPTY,
+    "model.n_layer": _POSITIVE,
+    "model.n_head": _POSITIVE,
+    "model.n_embd": _POSITIVE,
+    "model.block_size": _POSITIVE,
+    "model.vocab_size": _POSITIVE,
+    "model.dropout": _BELOW_ONE,
+    "data.source": _one_of("torch", "text", "hub", "tokens"),
+    "data.sha256": ("64 hex digits", lambda value: bool(re.fullmatch("[0-9a-f]{64}", value))),
+    "data.max_tokens": _POSITIVE,
+    "data.val_fraction": _BELOW_ONE,
+    "data.cache_dir": _NOT_EMPTY,
+    "train.steps": _POSITIVE,
+    "train.global_batch": _POSITIVE,
+    "train.micro_batch": _POSITIVE,
+    "train.threads": ("from 1 to 1024", lambda value: 1 <= value <= 1024),
+    "train.device": _one_of("auto", "cpu", "cuda"),
+    "optim.lr": _NOT_NEGATIVE,
+    "optim.min_lr_ratio": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "optim.warmup_steps": _NOT_NEGATIVE,
+    "optim.schedule": _one_of("cosine", "wsd"),
+    "optim.decay_fraction": ("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "optim.beta1": _BELOW_ONE,
+    "optim.beta2": _BELOW_ONE,
+    "optim.eps": _POSITIVE,
+    "optim.weight_decay": _NOT_NEGATIVE,
+    "optim.clip": _NOT_NEGATIVE,
+    "eval.every": _NOT_NEGATIVE,
+    "eval.sequences": _POSITIVE,
+    "eval.sample_tokens": _NOT_NEGATIVE,
+    "parallel.zero": _one_of(2, 3),
+    "parallel.reduce": _one_of("ordered", "native"),
+    "parallel.min_unit_mb": _NOT_NEGATIVE,
+    "parallel.precision": _one_of("auto", "bf16", "fp32"),
+    "parallel.compile": _one_of("auto", True, False),
+    "parallel.activation_checkpointing": _one_of("auto", True, False),
+    "launch.nproc": ("from 1 to 256", lambda value: 1 <= value <= 256),
+    "launch.max_restarts": _NOT_NEGATIVE,
+    "launch.timeout": _SECONDS,
+    "launch.grace": _SECONDS,
+    "checkpoint.every": _STEPS_OR_AUTO,
+    "checkpoint.keep": _POSITIVE,
+    "checkpoint.dir": ("a folder's path", lambda value: "://" not in value),
+    "checkpoint.mtbf": _POSITIVE,
+    "wandb.mode": _one_of("offline", "online", "disabled"),
+    "wandb.timeout": _SECONDS,
+}
+
+
+def validate(config: Config) -> None:
+    if problem := next(_problems(config), None):
+        raise InputError(problem)
+
+
+def _problems(config: Config) -> Iterator[str]:
+    values = flatten(asdict(config))
+    for key, (wanted, holds) in _RULES.items():
+        if values[key] is not None and not holds(values[key]):
+            yield f"{key} must be {wanted}, not {values[key]!r}"
+    for whole, part in (
+        ("model.n_embd", "model.n_head"),
+        ("train.global_batch", "train.micro_batch"),
+    ):
+        if values[whole] % values[part]:
+            yield f"{whole}={values[whole]} must be a multiple of {part}={values[part]}"
+
+    data = config.data
+    if data.source == "torch" and data.path:
+        yield "data.path needs a source that reads it: add data=text, data=hub or data=tokens"
+    if data.source != "torch" and not data.path and not (data.source == "text" and data.url):
+        yield f"data={data.source} needs data.path"
+    if data.url and not data.path and not data.sha256:
+        yield "data.url needs data.sha256"
+    if config.eval.every and not data.val_fraction:
+        yield "data.val_fraction=0 holds nothing out, so it needs eval.every=0"
+
+    for fault in config.inject:
+        for name, (wanted, holds) in {
+            "kind": _one_of(*inject.KINDS),
+            "phase": _one_of(*inject.PHASES),
+            "step": _POSITIVE,
+            "rank": _NOT_NEGATIVE,
+        }.items():
+            if not holds(value := getattr(fault, name)):
+                yield f"inject: {name} must be {wanted}, not {value!r}"
+        if fault.kind == "nan" and fault.phase != "forward":
+            yield "inject: a nan has no phase; it goes into the step's gradient"
+        if fault.phase == "commit" and fault.rank != 0:
+            yield "inject: only rank 0 reaches the commit phase"

@@ -1,0 +1,3 @@
+"""The `ftgpt` command: a thin module for each subcommand."""
+
+__all__: list[str] = []

@@ -1,0 +1,24 @@
+"""`ftgpt COMMAND ...`. A command's module is imported only when it is called, as torch is slow."""
+
+import importlib
+import sys
+
+COMMANDS = {
+    "train": ("train", "train or resume a run; takes Hydra overrides"),
+    "prepare": ("tools.prepare", "tokenize a corpus ahead of time; takes the same overrides"),
+}
+
+
+def main() -> int:
+    name = sys.argv[1] if len(sys.argv) > 1 else None
+    if name in COMMANDS:
+        sys.argv[:2] = [f"ftgpt {name}"]
+        return importlib.import_module(COMMANDS[name][0]).main()
+    usage = "usage: ftgpt COMMAND [ARGUMENTS]\n" + "".join(
+        f"\n  {command:12} {summary}" for command, (_, summary) in COMMANDS.items()
+    )
+    if name in ("-h", "--help"):
+        print(usage)
+        return 0
+    print(f"error: unknown command {name}\n{usage}" if name else usage, file=sys.stderr)
+    return 2
