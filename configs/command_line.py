@@ -1,5 +1,6 @@
 """From Hydra's command line to a checked `Config`, and from any refusal to a line and a status."""
 
+import contextlib
 import difflib
 import logging
 import os
@@ -10,9 +11,7 @@ from dataclasses import asdict
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -42,24 +41,28 @@ def run(command: Callable[[Config], int]) -> int:
 
 def parse() -> Config | None:
     """None if Hydra has answered the command itself, as it does for `--cfg job`."""
-    parsed: list[Config] = []
+    composed: list[DictConfig] = []
 
-    def collect(composed: DictConfig) -> None:
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            raise InputError("--multirun is not supported: its points would resume one another")
-        # Merged with the schema once more, because `+typo=1` gets past it the first time.
-        plain = OmegaConf.to_container(composed, resolve=True)
-        config = OmegaConf.to_object(OmegaConf.merge(Config, plain))
-        assert isinstance(config, Config)
-        validate(config)
-        parsed.append(config)
+    def collect(config: DictConfig) -> None:
+        # Hydra's resolver works only in here. All else waits, as Hydra prints what is raised here.
+        with contextlib.suppress(OmegaConfBaseException):  # to_object raises it again
+            OmegaConf.resolve(config)
+        composed.append(config)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into exit status 1
     try:
         hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
+        if not composed:
+            return None
+        if len(composed) > 1:
+            raise InputError("--multirun is not supported: its points would resume one another")
+        # Merged with the schema once more, because `+typo=1` gets past it the first time.
+        config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed[0])))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error)) from error
-    return parsed[0] if parsed else None
+    assert isinstance(config, Config)
+    validate(config)
+    return config
 
 
 def _explain(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """All that differs between a CPU and a GPU."""
 
+import contextlib
 import os
 import platform
 from pathlib import Path
@@ -47,6 +48,10 @@ def claim(device_type: str, local_rank: int) -> torch.device:
     # That switch also fills every new tensor with NaN, which costs time and changes no result.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if resolve(device_type) == "cpu":
+        # With every core busy, gloo's network thread preempts the thread whose lock it needs, and
+        # spins. Batch threads do not preempt, which cuts a small collective's time to a third.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

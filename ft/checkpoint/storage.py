@@ -86,8 +86,9 @@ class Storage:
         durable.write(folder / NAME, manifest.to_json().encode(), exclusive=True)
 
     def delete(self, step: int) -> None:
-        self._delete_files(self.folder(step))
-        with contextlib.suppress(OSError):  # the user has put something of their own in it
+        # The folder may hold something of the user's, or be stuck. Neither should end the run.
+        with contextlib.suppress(OSError):
+            self._delete_files(self.folder(step))
             self.folder(step).rmdir()
 
     def _delete_files(self, folder: Path, but: Collection[str] = ()) -> None:

@@ -114,8 +114,8 @@ class _Agent(SimpleElasticAgent):
                 "TORCHELASTIC_USE_AGENT_STORE": "True",
             }
             log = self._run.log_file(f"rank-{member.global_rank}")
-            arguments = (env, spec.entrypoint, spec.args)
-            self._children[member.global_rank] = Child(worker.main, arguments, log)
+            arguments = (spec.entrypoint, spec.args)
+            self._children[member.global_rank] = Child(worker.main, arguments, log, **env)
         return {w.local_rank: self._children[w.global_rank].pid for w in worker_group.workers}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:

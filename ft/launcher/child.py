@@ -31,11 +31,13 @@ def preload(modules: Sequence[str]) -> None:
 class Child:
     """Runs `target(connection, *args)`, with its output appended to `log`."""
 
-    def __init__(self, target: Callable[..., None], args: Sequence[Any], log: Path) -> None:
+    def __init__(
+        self, target: Callable[..., None], args: Sequence[Any], log: Path, **env: str
+    ) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._process = multiprocessing.get_context("forkserver").Process(
-            target=_main, args=(lifeline, theirs, log, target, args)
+            target=_main, args=(lifeline, theirs, log, os.environ | env, target, args)
         )
         resource_tracker.ensure_running()  # first, because starting it unblocks signals
         # With the signals blocked, one that goes to the whole job spares the fork server.
@@ -95,6 +97,7 @@ def _main(
     lifeline: Connection,
     connection: Connection,
     log: Path,
+    env: dict[str, str],
     target: Callable[..., None],
     args: Sequence[Any],
 ) -> None:
@@ -102,6 +105,8 @@ def _main(
     # The parent learns of our death when the connection closes, so nobody may inherit it.
     os.set_inheritable(connection.fileno(), False)
     os.register_at_fork(after_in_child=connection.close)
+    os.environ.clear()  # it is the fork server's, which may be old
+    os.environ.update(env)
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

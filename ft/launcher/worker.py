@@ -15,15 +15,13 @@ from ft.errors import Fatal
 from ft.launcher.child import send
 
 
-def main(
-    connection: Connection, env: dict[str, str], work: Callable[..., int], args: Sequence[Any]
-) -> None:
+def main(connection: Connection, work: Callable[..., int], args: Sequence[Any]) -> None:
     """Run `work` under the launcher, report once, and wait to be killed.
 
     A worker that exited would break its peers' collectives. After an error they would then all
     report errors, and hide the first; after the last step they could fail a finished run.
     """
-    os.environ.update(env)
+    env = os.environ
     print(f"--- {time.ctime()}: rank {env['RANK']} of {env['WORLD_SIZE']}, process {os.getpid()}")
     try:
         report: dict[str, Any] = {"status": work(*args)}
