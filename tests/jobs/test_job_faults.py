@@ -1,0 +1,127 @@
+"""The real command, hurt from outside. An injected hang holds it still for the blow."""
+
+import ipaddress
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT, TRAIN, field, inject
+
+from ft import harness
+
+
+@pytest.fixture
+def start(small, tmp_path):
+    def start(*overrides, command=TRAIN, **popen):
+        folder = tmp_path / "run"
+        return harness.Job([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
+
+    return start
+
+
+def test_sigkill_of_three_workers(start, reference):
+    with start(inject(("hang", 0, 5), ("hang", 0, 8, "backward"), ("hang", 1, 11))) as job:
+        for count, rank in enumerate([2, 0, 1], start=1):
+            job.wait_for("inject", count)
+            job.signal_worker(rank)
+        assert job.wait() == 0, job.output()
+    assert field(job.run, "failure", "rank") == [2, 0, 1]
+    assert harness.first_difference(reference, job.run.path) is None
+
+
+def test_sigkill_of_the_whole_job_on_2_then_4_then_3_ranks_then_1(start, run, reference):
+    holds = inject(("hang", 0, 5), ("hang", 0, 9, "save"), ("hang", 0, 11, "backward"))
+    for ranks in 2, 4, 3:
+        with start(holds, f"launch.nproc={ranks}") as job:
+            job.wait_for("inject")
+            job.kill_all()
+    resumed = run(holds, "launch.nproc=1").run
+    assert field(resumed, "start", "world_size") == [2, 4, 3, 1]
+    assert field(resumed, "restore") == [3, 6, 9]
+    assert harness.first_difference(reference, resumed.path) is None
+
+
+def test_a_live_run_keeps_to_itself_and_dies_with_its_launcher(start, run):
+    with start(inject(("hang", 0, 5)), "wandb.mode=offline") as job:
+        job.wait_for("inject")
+        assert f"already running (process {job.process.pid}" in run(status=2).output
+
+        sockets = [c for process in job.processes() for c in process.net_connections()]
+        assert any(c.status == psutil.CONN_LISTEN for c in sockets)
+        for address in (end.ip for c in sockets for end in (c.laddr, c.raddr) if end):
+            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+        job.signal_worker(1, signal.SIGSTOP)  # a frozen process must go too
+        job.process.kill()
+        assert job.wait() == -signal.SIGKILL  # returns once no descendant is left
+
+
+def test_the_death_of_the_fork_server_costs_nothing(start, reference):
+    with start(inject(("hang", 0, 5))) as job:
+        server = psutil.Process(job.wait_for("inject")["pid"]).parent()
+        workers = server.children()
+        server.kill()
+        workers[-1].kill()
+        assert job.wait() == 0, job.output()
+    assert len(job.run.events("failure")) == 1
+    assert harness.first_difference(reference, job.run.path) is None
+
+
+@pytest.mark.parametrize("target", ["launcher", "everyone"])
+def test_a_signal_saves_and_stops(start, run, target):
+    # A constant learning rate, so that the run's length does not enter the bits.
+    endless = ["train.steps=1000000", "optim.min_lr_ratio=1", "checkpoint.every=2"]
+    with start(*endless) as job:
+        job.wait_for("checkpoint")
+        if target == "launcher":
+            job.process.terminate()
+        else:
+            job.signal_all(signal.SIGINT)  # as Ctrl-C does
+        assert job.wait() == 75, job.output()
+        assert "Traceback" not in job.output()
+    (step,) = field(job.run, "stop")
+    assert field(job.run, "checkpoint")[-1] == step
+
+    rest = [*endless, f"train.steps={step + 2}"]
+    calm = run(*rest, "launch.nproc=1", name="calm").run
+    assert field(run(*rest).run, "restore") == [step]
+    assert harness.first_difference(calm.path, job.run.path) is None
+
+
+def test_a_stuck_job_stops_when_its_grace_is_over(start):
+    with start(inject(("hang", 1, 5)), "launch.grace=0.1") as job:
+        job.wait_for("inject")
+        job.process.terminate()
+        assert job.wait() == 75
+        assert "stopped without a last save" in job.output()
+
+
+def test_torchrun_restarts_a_killed_worker(start, reference):
+    # torchrun's own store listens on every interface, so it gets a network of its own.
+    isolate = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
+    if not shutil.which("unshare") or subprocess.run([*isolate, "ip", "link"]).returncode:
+        pytest.skip("needs unshare, ip and the right to make a network namespace")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    options = ["--max-restarts=1", "--master-addr=127.0.0.1", str(ROOT / "train.py")]
+    command = [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "-", *torchrun, *options]
+    with start(inject(("kill", 1, 5)), command=command) as job:
+        assert job.wait() == 0, job.output()
+        assert "finished at step 12" in job.output()
+    assert field(job.run, "start", "world_size") == [2, 2]
+    assert field(job.run, "restore") == [3]
+    assert harness.first_difference(reference, job.run.path) is None
+
+
+def test_the_ftgpt_command_ignores_modules_in_the_current_folder(start, reference, tmp_path):
+    for name in "train.py", "data.py", "ft.py":
+        (tmp_path / name).write_text("raise SystemExit('the wrong module')")
+    with start(
+        command=[str(Path(sys.executable).with_name("ftgpt")), "train"], cwd=tmp_path
+    ) as job:
+        assert job.wait() == 0, job.output()
+    assert harness.first_difference(reference, job.run.path) is None

@@ -1,0 +1,78 @@
+"""What many tests share."""
+
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import ft
+
+ROOT = Path(__file__).parent.parent
+TRAIN = [sys.executable, str(ROOT / "train.py")]
+
+# Round sizes hide bugs: 5 micro-batches, 257 tokens and a width of 22 divide among few ranks,
+# and the 7 held-out sequences leave a short last batch.
+SMALL = [
+    "model.n_layer=2",
+    "model.n_head=2",
+    "model.n_embd=22",
+    "model.block_size=13",
+    "model.dropout=0.1",
+    "train.device=cpu",
+    "train.steps=12",
+    "train.global_batch=10",
+    "train.micro_batch=2",
+    "optim.warmup_steps=4",
+    "optim.clip=0.5",
+    "eval.every=4",
+    "eval.sequences=7",
+    "eval.sample_tokens=0",
+    "parallel.min_unit_mb=0",
+    "launch.nproc=3",
+    "checkpoint.every=3",
+    "wandb.mode=disabled",
+]
+
+
+def write_text(path, words=4000, seed=0):
+    rng = random.Random(seed)
+    vocabulary = ["rank", "shard", "step", "loss", "naïve", "fold", "the", "a", "dies.\n"]
+    path.write_text(" ".join(rng.choices(vocabulary, k=words)), encoding="utf-8")
+    return path
+
+
+def inject(*faults):
+    """An `inject=` override from (kind, rank, step) or (kind, rank, step, phase)."""
+    names = ("kind", "rank", "step", "phase")
+    entries = (", ".join(f"{n}: {v}" for n, v in zip(names, f, strict=False)) for f in faults)
+    return "inject=[" + ", ".join(f"{{{entry}}}" for entry in entries) + "]"
+
+
+def flip_bit(path, offset=-1):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def field(run, event, name="step"):
+    return [row[name] for row in run.events(event)]
+
+
+def on_ranks(count, function, *args):
+    """Call `function(group, *args)` on real gloo ranks, and return each rank's result."""
+    with tempfile.TemporaryDirectory() as folder, (run := ft.RunDir(folder)).lock():
+        try:
+            ft.launch(ft.LaunchConfig(max_restarts=0), count, run, _call, folder, function, args)
+        finally:
+            for log in run.path.glob("logs/*"):
+                print(log.read_text())
+        return json.loads((run.path / "results").read_text())
+
+
+def _call(folder, function, args):
+    group = ft.Group.join("cpu")
+    results = group.gather(function(group, *args))
+    if group.rank == 0:
+        Path(folder, "results").write_text(json.dumps(results))
+    return 0

@@ -1,0 +1,112 @@
+import sys
+from dataclasses import asdict
+
+import pytest
+import torch
+from support import ROOT, inject
+
+import gpt
+from configs import Config, command_line, keys
+from tools import cli
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(*overrides):
+        monkeypatch.setattr(sys, "argv", ["train.py", *overrides])
+        return command_line.parse()
+
+    return parse
+
+
+def test_the_yaml_defaults_are_the_schemas(parse):
+    assert parse() == Config()
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda f: f.stem)
+def test_every_preset_is_valid(parse, file):
+    path = ["data.path=somewhere"] if file.stem in ("text", "hub", "tokens") else []
+    config = parse(f"{file.parent.name}={file.stem}", *path)
+    assert config.run.dir == f"runs/{file.stem if file.parent.name == 'experiment' else 'default'}"
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("tiny", 834_432), ("gpt2", 124_439_808), ("gpt2_xl", 1_557_611_200)],
+)
+def test_model_presets_have_their_published_sizes(parse, name, parameters):
+    with torch.device("meta"):
+        model = gpt.GPT(parse(f"model={name}").model, 257)
+    assert sum(p.numel() for p in model.parameters()) == parameters
+
+
+def test_only_these_keys_are_fixed():
+    model = {f"model.{name}" for name in asdict(gpt.GPTConfig())} - {"model.dropout"}
+    expected = {"seed", "data.shuffle", "data.val_fraction", *model}
+    assert keys.values(Config(), keys.Kind.FIXED).keys() == expected
+    assert keys.kind_of("added_by_a_fork.key") is keys.Kind.FIXED
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["optim.lrr=1"], "unknown key optim.lrr; did you mean optim.lr?"),
+        (["+optim.typo=1"], "unknown key optim.typo"),
+        (["+typo=1"], "unknown key typo"),
+        (["trian.steps=1"], "did you mean train.steps?"),
+        (["model=gpt3"], "there is no model/gpt3; choose from gpt2, "),
+        (["train.steps"], "cannot read 'train.steps'"),
+        (["train.steps=many"], "train.steps: Value 'many'"),
+        (["train.steps=null"], "train.steps"),
+        (["train.steps=0"], "train.steps must be above 0"),
+        (["optim.lr=nan"], "optim.lr must be"),
+        (["optim.lr=${nowhere}"], "nowhere"),
+        (["optim.lr=1,2"], "optim.lr=1,2"),
+        (["model.n_head=3"], "model.n_embd=22 must be a multiple of model.n_head=3"),
+        (["train.micro_batch=3"], "train.global_batch=10 must be a multiple"),
+        (["parallel.zero=1"], "parallel.zero must be 2 or 3, not 1"),
+        (["checkpoint.every=often"], "checkpoint.every must be a number of steps, or auto"),
+        (["launch.nproc=0"], "launch.nproc must be"),
+        (["data.path=null"], "data=text needs data.path"),
+        (["data.source=torch"], "add data=text"),
+        (["data.path=/no/such/file"], "found no files at /no/such/file"),
+        (["data.tokenizer=missing.json"], "there is no file missing.json"),
+        (["data.val_fraction=0"], "needs eval.every=0"),
+        (["model.block_size=5000"], "the corpus is too small"),
+        (["model.vocab_size=100"], "below the tokenizer's 257"),
+        (["run.dir=/proc/run"], "cannot write to run.dir=/proc/run"),
+        (["checkpoint.dir=/proc/run"], "cannot write to checkpoint.dir=/proc/run"),
+        (["data.cache_dir=/proc/run"], "cannot write to data.cache_dir=/proc/run"),
+        ([inject(("melt", 0, 1))], "inject: kind must be"),
+        ([inject(("kill", 3, 1))], "would never fire"),
+        (["inject=[{kind: kill}]"], "step"),
+        (["inject=[{kind: kill, step: 1, rnak: 1}]"], "rnak"),
+        (["inject=kill"], "inject"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2_before_any_worker(run, overrides, message):
+    outcome = run(*overrides, status=2)
+    errors = [line for line in outcome.output.splitlines() if not line.startswith("preparing")]
+    assert len(errors) == 1
+    assert message in errors[0]
+    assert not list(outcome.run.path.glob("logs/*"))
+
+
+def test_a_folder_with_somebodys_config_is_not_overwritten(run, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "config.yaml").write_text("mine")
+    assert "not a run's" in run(status=2).output
+    assert (tmp_path / "run" / "config.yaml").read_text() == "mine"
+
+
+def test_the_ftgpt_command(small, monkeypatch, capsys):
+    def ftgpt(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ftgpt", *arguments])
+        return cli.main(), "".join(capsys.readouterr())
+
+    status, output = ftgpt("prepare", *small)
+    assert (status, "tokens, fingerprint" in output) == (0, True)
+    status, output = ftgpt("trian")
+    assert (status, "unknown command trian" in output) == (2, True)
+    status, output = ftgpt("train", "--cfg", "job")
+    assert (status, "micro_batch: 8" in output) == (0, True)

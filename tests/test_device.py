@@ -1,0 +1,42 @@
+"""The choices made for a GPU, against a stand-in. No kernel runs here."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ft import InputError, device
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def eight_gpus(monkeypatch):
+    for name, value in {
+        "is_available": True,
+        "device_count": 8,
+        "is_bf16_supported": True,
+        "get_device_name": "NVIDIA H100 80GB HBM3",
+        "get_device_properties": SimpleNamespace(total_memory=80e9),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value, **__: value)
+
+
+def test_defaults_with_gpus(eight_gpus):
+    assert device.ranks("auto", None) == 8
+    assert device.ranks("cpu", None) == 2
+    assert device.compute_dtype(GPU, "auto") == torch.bfloat16
+    assert device.peak_flops(device.processor("auto")) == 989e12
+    assert device.activations_are_large(GPU, 30e9)
+    assert not device.activations_are_large(GPU, 5e9)
+    with pytest.raises(InputError, match="this node has 8"):
+        device.ranks("auto", 9)
+
+
+def test_defaults_without(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert device.ranks("auto", None) == 2
+    assert device.compute_dtype(torch.device("cpu"), "auto") == torch.float32
+    assert device.peak_flops(device.processor("auto")) is None
+    with pytest.raises(InputError, match="no GPU"):
+        device.ranks("cuda", None)
