@@ -1,6 +1,7 @@
 """What the user sees. It is drawn from the run's logs, so it outlives the workers."""
 
 import contextlib
+import statistics
 import sys
 import threading
 from collections import deque
@@ -120,17 +121,17 @@ class Console:
             self._say(status)
 
     def _status(self) -> str:
-        first, row = self._recent[0], self._recent[-1]
+        row = self._recent[-1]
         parts = [f"step {row['step']}/{self._steps}", f"loss {row['loss']:.4f}"]
         if row.get("val_loss") is not None:
             parts.append(f"val {row['val_loss']:.4f}")
-        if row["time"] > first["time"] and row["step"] > first["step"]:
-            seconds = row["time"] - first["time"]
-            parts.append(f"{(row['tokens'] - first['tokens']) / seconds:,.0f} tok/s")
+        if len(self._recent) > 1:
+            rate = statistics.median(r["tokens_per_s"] for r in self._recent)
+            parts.append(f"{rate:,.0f} tok/s")
             if "mfu" in row:
                 parts.append(f"MFU {row['mfu']:.0%}")
-            left = (self._steps - row["step"]) * seconds / (row["step"] - first["step"])
-            parts.append(f"{tqdm.format_interval(left)} left")
+            step_s = (row["tokens"] - self._recent[-2]["tokens"]) / rate
+            parts.append(f"{tqdm.format_interval((self._steps - row['step']) * step_s)} left")
         return "  ".join(parts)
 
     def _say(self, text: str) -> None:

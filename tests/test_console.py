@@ -21,7 +21,8 @@ def shown(tmp_path, capsys):
 
 
 STEPS = [
-    {"time": 100 + 5 * step, "step": step, "loss": 2.5, "tokens": 1000 * step, "mfu": 0.4}
+    {"time": 100 + 5 * step, "step": step, "loss": 2.5, "tokens": 1000 * step}
+    | {"tokens_per_s": 200, "mfu": 0.4}
     for step in (1, 2, 3)
 ]
 
