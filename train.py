@@ -20,6 +20,7 @@ import ft
 import gpt
 from configs import Config, command_line, keys, preflight
 from ft import console, device, launcher, wandb_mirror
+from ft.checkpoint.memory import Memory
 
 
 class Trainer:
@@ -38,6 +39,20 @@ class Trainer:
         self.stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
         self.state: ft.Parts = {"model": model, "optim": self.optimizer, "stream": self.stream}
         self.peak_flops = device.peak_flops(device.processor(group.device.type))
+
+    def load(self, checkpoint: ft.Checkpoint, run: ft.RunDir) -> None:
+        """Take the state from the checkpoint, or make that of step 0."""
+        if checkpoint.step:
+            checkpoint.load(self.state, self.group)
+        elif self.cfg.run.init_from:
+            ft.load_weights(self.model, group=self.group, **run.environment()["init_from"])
+        else:
+            ft.initialise(self.model.named_parameters(), self.model.init_tensor, self.cfg.seed)
+        if self.group.rank == 0 and checkpoint.step:
+            run.log_event("restore", step=checkpoint.step, source=checkpoint.source)
+        elif self.group.rank == 0:
+            parameters = sum(p.numel() for p in self.model.parameters())
+            run.log_event("initialise", step=0, parameters=parameters)
 
     def loss(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         return self.model(*(tokens.to(self.group.device) for tokens in batch))
@@ -82,7 +97,7 @@ def train(
     faults: ft.Injector,
     stop: ft.StopRequest,
 ) -> tuple[int, bool]:
-    """Make the steps and save the last. Return that step, and whether a stop was asked for."""
+    """Make the steps. Return the last one made, and whether a stop was asked for."""
     cfg, group, stream = trainer.cfg, trainer.group, trainer.stream
     micro_batches = cfg.train.global_batch // cfg.train.micro_batch
     for step in steps:
@@ -96,13 +111,18 @@ def train(
             faults.reach("backward", step)
         stream.position += cfg.train.global_batch
 
+        # The last snapshot was being copied meanwhile. It must be out before the update.
+        votes = checkpoints.fence(step)
         # Clocks and signals differ between ranks. One that acted alone would hang the others.
-        losses, (saving, stopping) = group.exchange(
-            trainer.gradients.losses, micro_batches, checkpoints.due(step), bool(stop)
+        losses, (stopping, *votes) = group.exchange(
+            trainer.gradients.losses, micro_batches, bool(stop), *votes
         )
         loss, grad_norm = statistics.fmean(losses), trainer.optimizer.grad_norm()
         if not math.isfinite(loss + grad_norm):  # before the update, so no checkpoint can hold it
-            raise FloatingPointError(f"step {step} has loss {loss} and gradient norm {grad_norm}")
+            raise FloatingPointError(
+                f"step {step} has loss {loss:.3g} and gradient norm {grad_norm:.3g}; "
+                "if that repeats, try a lower optim.lr in a new run.dir"
+            )
         lr = ft.learning_rate(cfg.optim, step, cfg.train.steps)
         trainer.optimizer.step(lr, grad_norm)
         faults.reach("update", step)
@@ -115,9 +135,7 @@ def train(
             tokens = stream.position * cfg.model.block_size
             run.log_metrics(step=step, **row, tokens=tokens, world_size=group.size)
 
-        last = stopping or step == steps[-1]
-        if saving or last:
-            checkpoints.save(step, trainer.state, required=last)
+        checkpoints.save(step, votes)
         if stopping:
             return step, True
     return steps.stop - 1, False
@@ -130,74 +148,83 @@ def work(cfg: Config, corpus: data.Corpus) -> ft.Exit:
     run = ft.RunDir(cfg.run.dir)
     generation = ft.Generation.begin(run, group, cfg.launch.node or socket.gethostname())
     faults = ft.Injector(cfg.inject, run, group.rank)
-    checkpoints = ft.Checkpointer(cfg.checkpoint, generation, group, faults)
 
-    step = checkpoints.find() or 0
+    found = ft.find_checkpoint(cfg.checkpoint, generation, group)
+    faults.reach("restore", found.step)
     first = keys.stored_values(group.lead(run.first_config), keys.Kind.DECISION)
-    generation.change_settings(group, first, keys.values(cfg, keys.Kind.DECISION), step + 1)
+    wanted = keys.values(cfg, keys.Kind.DECISION)
+    generation.change_settings(group, first, wanted, found.step + 1)
     # Once round, unless the checkpoint is older than a change of settings. The steps up to that
     # change must then be made as they were the first time.
     while True:
-        settings = generation.timeline.settings(first, step + 1)
-        until = generation.timeline.settings_hold_until(step + 1, cfg.train.steps)
+        settings = generation.timeline.settings(first, found.step + 1)
+        until = generation.timeline.settings_hold_until(found.step + 1, cfg.train.steps)
+        if until < cfg.train.steps and group.rank == 0:
+            earlier = ", ".join(f"{k}={v}" for k, v in settings.items() if v != wanted[k])
+            run.warn(f"steps up to {until} keep their first settings: {earlier or 'no change'}")
         trainer = Trainer(keys.replace(cfg, settings), corpus, group)
-        if step:
-            checkpoints.restore(trainer.state)
-        else:
-            ft.initialise(trainer.model.named_parameters(), trainer.model.init_tensor, cfg.seed)
-            if group.rank == 0:
-                parameters = sum(p.numel() for p in trainer.model.parameters())
-                run.log_event("initialise", step=0, parameters=parameters)
-        step, stopped = train(trainer, range(step + 1, until + 1), run, checkpoints, faults, stop)
+        trainer.load(found, run)
+        checkpoints = ft.Checkpointer(
+            cfg.checkpoint, trainer.state, found, generation, group, faults
+        )
+        steps = range(found.step + 1, until + 1)
+        step, stopped = train(trainer, steps, run, checkpoints, faults, stop)
+        checkpoints.finish(step)
         if step == cfg.train.steps:
             break
         if stopped:
             group.lead(lambda: run.log_event("stop", step=step))  # noqa: B023
             return ft.Exit.STOPPED
-        del trainer
+        del trainer, checkpoints
         gc.collect()  # two models may not fit, and FSDP's hooks keep one alive in cycles
+        found = ft.find_checkpoint(cfg.checkpoint, generation, group)
 
     if cfg.eval.sample_tokens:
         text = trainer.sample()
         group.lead(lambda: run.log_event("sample", step=step, text=text))
-    group.lead(lambda: run.log_event("finish", step=step, digest=checkpoints.digest()))
+    group.lead(lambda: run.log_event("finish", step=step, digest=checkpoints.digest(step)))
     return ft.Exit.FINISHED
 
 
 def launch(cfg: Config) -> ft.Exit:
     run, rank = ft.RunDir(cfg.run.dir), launcher.torchrun_rank()
+    nodes = cfg.launch.node_range()[1]
     if rank is None:
-        world_size = device.ranks(cfg.train.device, cfg.launch.nproc)
-    else:
-        world_size = int(os.environ["WORLD_SIZE"])
-    host = not rank  # the launcher, or rank 0 in its place: it alone writes and shows the run
+        nproc = device.ranks(cfg.train.device, cfg.launch.nproc)
+    elif nodes > 1:
+        raise ft.InputError("launch.nnodes is for ftgpt's own launcher; give torchrun --nnodes")
+    world_size = nproc * nodes if rank is None else int(os.environ["WORLD_SIZE"])
+    host = not rank  # a launcher, or rank 0 in its place: it writes the run folder and shows it
     with contextlib.ExitStack() as stack:
         if host:
-            stack.enter_context(run.lock())
+            stack.enter_context(run.lock(shared=nodes > 1))
             stack.enter_context(console.show(run, cfg.train.steps))
-        preflight.check_fixed_keys(cfg, run)
-        corpus = data.prepare(cfg.data)
-        preflight.check_corpus(cfg, run, corpus)
-        if preflight.is_finished(cfg, run):
+            launcher.preload(["train"])
+        with launcher.roll_call(cfg.launch, run, keys.common_to_all_nodes(cfg), stack) as first:
+            preflight.check_fixed_keys(cfg, run)
+            corpus = data.prepare(cfg.data, outputs=[run.path])
+            preflight.check_corpus(cfg, run, corpus, joining=not first)
+            finished = preflight.is_finished(cfg, run)
+            if host and first and not finished:
+                preflight.record_launch(cfg, run, corpus, world_size)
+        if finished:
             if host:
                 digest = run.events("finish")[-1]["digest"]
                 print(f"{run.path} already finished at step {cfg.train.steps}, digest {digest}")
+                Memory(cfg.checkpoint, run).remove()  # this node may have missed the end
                 wandb_mirror.catch_up(cfg.wandb, run)
             return ft.Exit.FINISHED
         if host:
-            preflight.record_launch(cfg, run, corpus, world_size)
-            launcher.preload(["train"])
             stack.enter_context(wandb_mirror.mirror(cfg.wandb, run))
         if rank is None:
-            return ft.launch(cfg.launch, world_size, run, work, cfg, corpus)
+            return ft.launch(cfg.launch, nproc, run, work, cfg, corpus)
         return work(cfg, corpus)
 
 
 def main() -> int:
-    status = command_line.run(launch)
     if launcher.torchrun_rank() is not None:
-        launcher.exit_at_once(status)
-    return status
+        launcher.exit_at_once(lambda: command_line.run(launch))
+    return command_line.run(launch)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from dataclasses import asdict
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,7 +20,12 @@ from configs.keys import flatten
 from configs.schema import Config
 from configs.validate import validate
 from data import CorpusError
-from ft import Exit, Fatal, InputError
+from ft import Exit, Fatal, InputError, stop
+
+_NAMES = {
+    *("run.dir", "run.init_from", "checkpoint.dir", "checkpoint.memory_dir", "launch.node"),
+    *("data.path", "data.url", "data.sha256", "data.tokenizer", "data.cache_dir", "data.field"),
+}
 
 ConfigStore.instance().store(name="schema", node=Config)
 
@@ -28,9 +34,13 @@ def run(command: Callable[[Config], int]) -> int:
     """Call `command` with the config that `sys.argv` describes, and return the exit status."""
     logging.getLogger("data").setLevel(logging.INFO)
     logging.getLogger("data").handlers = [logging.StreamHandler()]
+    return status_of(lambda: command(config) if (config := parse()) else Exit.FINISHED)
+
+
+def status_of(action: Callable[[], int]) -> int:
     try:
-        config = parse()
-        return command(config) if config else Exit.FINISHED
+        with stop.interrupting():
+            return action()
     except (Fatal, CorpusError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return Exit.BAD_INPUT if isinstance(error, CorpusError | InputError) else Exit.GAVE_UP
@@ -49,6 +59,7 @@ def parse() -> Config | None:
             OmegaConf.resolve(config)
         composed.append(config)
 
+    sys.argv[1:] = map(_quote_name, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into exit status 1
     try:
         hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
@@ -65,10 +76,18 @@ def parse() -> Config | None:
     return config
 
 
+def _quote_name(argument: str) -> str:
+    """Hydra would reject `~/café(1).txt`, and take the folder `2024_01` for the number 202401."""
+    key, _, value = argument.partition("=")
+    if key.lstrip("+") not in _NAMES or value in ("", "null") or value[0] in "'\"" or "${" in value:
+        return argument
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+
+
 def _explain(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
     if isinstance(error, OverrideParseException):
-        return f"cannot read {error.override!r}: write key=value, and quote a value with symbols"
+        return f"cannot read {error.override!r}: write key=value, or \"key='value'\" for symbols"
     if isinstance(error, MissingConfigException) and error.options:
         return f"there is no {error.missing_cfg_file}; choose from {', '.join(error.options)}"
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error

@@ -18,6 +18,7 @@ class Kind(Enum):
 # The longest match counts. A key that a fork adds is fixed until it is listed here.
 _KINDS = {
     "seed": Kind.FIXED,
+    "run.init_from": Kind.FIXED,
     "model": Kind.FIXED,
     "model.dropout": Kind.DECISION,
     "data": Kind.OPERATIONAL,  # the tokens may move; their fingerprint is what is fixed
@@ -48,6 +49,13 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
 
 def values(config: Config, kind: Kind) -> dict[str, Any]:
     return {key: value for key, value in flatten(asdict(config)).items() if kind_of(key) is kind}
+
+
+def common_to_all_nodes(config: Config) -> dict[str, Any]:
+    own = ("launch.", "wandb.", "inject", "run.dir", "data.path", "data.cache_dir")
+    flat = flatten(asdict(config))
+    common = {k: v for k, v in flat.items() if not k.startswith((*own, "checkpoint.memory_dir"))}
+    return common | {"launch.nnodes": config.launch.nnodes}
 
 
 def stored_values(stored: dict[str, Any], kind: Kind) -> dict[str, Any]:

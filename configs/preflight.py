@@ -1,5 +1,6 @@
 """Holding a launch against its run folder and its corpus, before any worker starts."""
 
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -8,7 +9,8 @@ from configs import keys
 from configs.keys import Kind
 from configs.schema import Config
 from ft import InputError, RunDir, environment
-from ft.checkpoint import Storage
+from ft.checkpoint.manifest import Damaged
+from ft.checkpoint.storage import Storage
 from ft.timeline import Timeline
 
 
@@ -19,17 +21,16 @@ def check_fixed_keys(config: Config, run: RunDir) -> None:
             raise InputError(f"{run.path} cannot resume: {changes}. Put that back, or set run.dir")
 
 
-def check_corpus(config: Config, run: RunDir, corpus: data.Corpus) -> None:
+def check_corpus(config: Config, run: RunDir, corpus: data.Corpus, joining: bool) -> None:
     data.Stream(corpus, config.data, config.model.block_size, config.seed)  # is it large enough?
     if (config.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
         raise InputError(
             f"model.vocab_size={config.model.vocab_size} is below the tokenizer's "
             f"{corpus.vocab_size}; raise it, or set it to null"
         )
-    if (
-        run.has_begun()
-        and (first := run.environment()["data"])["fingerprint"] != corpus.fingerprint
-    ):
+    if (joining or run.has_begun()) and (first := run.environment()["data"])[
+        "fingerprint"
+    ] != corpus.fingerprint:
         before = keys.flatten({"data": run.first_config()["data"]})
         changes = _changes(before, keys.flatten({"data": asdict(config.data)}))
         raise InputError(
@@ -43,13 +44,15 @@ def is_finished(config: Config, run: RunDir) -> bool:
     """Whether there is nothing left to do. Refuses a change that no step is left to feel."""
     if not run.has_begun():
         return False
-    storage, timeline = Storage(config.checkpoint, run), Timeline.read(run)
-    manifests, _ = storage.survey(timeline)
     last = (run.events("start", "finish") or [{}])[-1]
     finished_at = last["step"] if last.get("event") == "finish" else 0
-    step = max([finished_at] + [manifest.step for manifest in manifests])
+    # From the events, as a relaunch that restores from memory should not need the storage.
+    step = (run.events("initialise", "restore", "checkpoint", "finish") or [{"step": 0}])[-1][
+        "step"
+    ]
     if config.train.steps > step:
         return False
+    storage, timeline = Storage.of(config.checkpoint, run), Timeline.read(run)
     if config.train.steps < step:
         raise InputError(f"train.steps={config.train.steps}, but {run.path} is at step {step}")
     in_force = timeline.settings(keys.stored_values(run.first_config(), Kind.DECISION), step)
@@ -59,35 +62,59 @@ def is_finished(config: Config, run: RunDir) -> bool:
             "Raise train.steps, or set run.dir"
         )
     # A last checkpoint that was moved away is the user's business. A damaged one is made again.
-    whole = any(m.step == step and not storage.problem(m) for m in manifests)
-    return finished_at == step and (whole or step not in storage.steps())
+    stored = [entry for entry in storage.survey(run, timeline) if entry.step == step]
+    damaged = any(not entry.manifest or storage.problem(entry.manifest) for entry in stored)
+    return finished_at == step and not damaged
 
 
 def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: int) -> None:
-    storage = Storage(config.checkpoint, run)
-    storage.check_writable()
+    storage = Storage.of(config.checkpoint, run)
     if run.has_begun():
+        if storage.root != Storage.last_used_by(run).root:
+            storage.check_writable()
+            storage.survey(run, Timeline.read(run))  # refuses another run's
         environment.warn_if_changed(run, config.train.device)
     else:
+        storage.check_writable()
         for fault in config.inject:
             if fault.rank >= world_size or fault.step > config.train.steps:
                 raise InputError(
                     f"inject: rank {fault.rank} at step {fault.step} would never fire, "
                     f"with {world_size} ranks and {config.train.steps} steps"
                 )
-        if storage.steps():
+        if storage.entries():
             raise InputError(
-                f"{storage.path} holds checkpoints, but {run.metrics_file} does not exist. "
-                "They are another run's: choose another checkpoint.dir"
+                f"{storage.root} holds checkpoints, and {run.path} has no record of any. "
+                "If they are another run's, choose another checkpoint.dir"
             )
         tokens = {"fingerprint": corpus.fingerprint, "tokens": corpus.tokens}
         facts = environment.describe(config.train.device)
+        if config.run.init_from:
+            facts["init_from"] = _locate(config.run.init_from)
         run.create(asdict(config), facts | {"data": tokens | {"folder": str(corpus.folder)}})
     if (count := config.train.global_batch // config.train.micro_batch) < world_size:
         run.warn(
             f"a step has {count} micro-batches, so {world_size - count} of {world_size} ranks "
             "add nothing; raise train.global_batch or lower train.micro_batch"
         )
+
+
+def _locate(source: str) -> dict[str, Any]:
+    """Pin `run.init_from` to one checkpoint, as the run that it names may go on."""
+    try:
+        if folder := re.fullmatch(r"(.*/|)step-(\d{8,})/*", source):
+            storage = Storage(folder[1] or ".")
+            return {"root": storage.root, "step": storage.manifest(int(folder[2])).step}
+        if not (other := RunDir(source)).environment_file.exists():
+            raise Damaged(f"{source} is neither a run's folder nor a checkpoint's")
+        storage = Storage.last_used_by(other)
+        for entry in storage.survey(other, Timeline.read(other)):
+            if entry.problem:
+                raise Damaged(f"{entry.problem}; name an earlier checkpoint's folder")
+            return {"root": storage.root, "step": entry.step}
+        raise Damaged(f"{source} has no checkpoint in {storage.root}")
+    except (Damaged, OSError) as error:
+        raise InputError(f"run.init_from: {error}") from error
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:

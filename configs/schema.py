@@ -11,6 +11,7 @@ from gpt import GPTConfig
 @dataclass
 class RunConfig:
     dir: str = "runs/default"
+    init_from: str | None = None  # a run or one of its checkpoints, for the initial weights
 
 
 @dataclass

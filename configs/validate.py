@@ -8,6 +8,7 @@ from typing import Any
 
 from configs.keys import flatten
 from configs.schema import Config
+from data import DataConfig
 from ft import InputError, inject
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -27,9 +28,20 @@ _STEPS_OR_AUTO: Rule = (
     "a number of steps, or auto",
     lambda value: value == "auto" or (isinstance(value, int) and value >= 0),
 )
+_STORAGE: Rule = (
+    "a folder or s3://BUCKET/PATH",
+    lambda value: bool(value) and ("://" not in value or bool(re.match(r"s3://[^/]", value))),
+)
+
+
+def _is_node_range(value: str) -> bool:
+    match = re.fullmatch(r"([0-9]{1,6})(?::([0-9]{1,6}))?", value)
+    return match is not None and 1 <= int(match[1]) <= int(match[2] or match[1])
+
 
 _RULES: dict[str, Rule] = {
-    "run.dir": _NOT_EMPTY,
+    "run.dir": ("a folder", lambda value: bool(value) and "://" not in value),
+    "run.init_from": _STORAGE,
     "model.n_layer": _POSITIVE,
     "model.n_head": _POSITIVE,
     "model.n_embd": _POSITIVE,
@@ -66,15 +78,27 @@ _RULES: dict[str, Rule] = {
     "parallel.compile": _one_of("auto", True, False),
     "parallel.activation_checkpointing": _one_of("auto", True, False),
     "launch.nproc": ("from 1 to 256", lambda value: 1 <= value <= 256),
+    "launch.nnodes": ("N, or MIN:MAX", _is_node_range),
     "launch.max_restarts": _NOT_NEGATIVE,
     "launch.timeout": _SECONDS,
     "launch.grace": _SECONDS,
     "checkpoint.every": _STEPS_OR_AUTO,
+    "checkpoint.memory_every": _STEPS_OR_AUTO,
     "checkpoint.keep": _POSITIVE,
-    "checkpoint.dir": ("a folder's path", lambda value: "://" not in value),
+    "checkpoint.milestone_every": _NOT_NEGATIVE,
+    "checkpoint.rewind": _NOT_NEGATIVE,
+    "checkpoint.dir": _STORAGE,
+    "checkpoint.memory_dir": ("a folder", lambda value: bool(value) and "://" not in value),
     "checkpoint.mtbf": _POSITIVE,
     "wandb.mode": _one_of("offline", "online", "disabled"),
     "wandb.timeout": _SECONDS,
+}
+
+_READ_BY = {
+    "path": ("text", "hub", "tokens"),
+    **dict.fromkeys(["url", "sha256"], ("text",)),
+    **dict.fromkeys(["subset", "split", "field"], ("hub",)),
+    **dict.fromkeys(["tokenizer", "max_tokens"], ("text", "hub", "torch")),
 }
 
 
@@ -96,8 +120,10 @@ def _problems(config: Config) -> Iterator[str]:
             yield f"{whole}={values[whole]} must be a multiple of {part}={values[part]}"
 
     data = config.data
-    if data.source == "torch" and data.path:
-        yield "data.path needs a source that reads it: add data=text, data=hub or data=tokens"
+    for name, sources in _READ_BY.items():
+        if data.source not in sources and getattr(data, name) != getattr(DataConfig(), name):
+            choices = " or ".join(f"data={source}" for source in sources[:2])
+            yield f"data.{name} needs a source that reads it: add {choices}"
     if data.source != "torch" and not data.path and not (data.source == "text" and data.url):
         yield f"data={data.source} needs data.path"
     if data.url and not data.path and not data.sha256:
@@ -111,6 +137,7 @@ def _problems(config: Config) -> Iterator[str]:
             "phase": _one_of(*inject.PHASES),
             "step": _POSITIVE,
             "rank": _NOT_NEGATIVE,
+            "seconds": _SECONDS,
         }.items():
             if not holds(value := getattr(fault, name)):
                 yield f"inject: {name} must be {wanted}, not {value!r}"

@@ -32,8 +32,11 @@ SHARD_TOKENS = 1 << 30
 PROGRESS_EVERY_S = 5.0
 
 
-def prepare(config: DataConfig) -> Corpus:
-    """Return the corpus that the config describes, preparing it if the cache lacks it."""
+def prepare(config: DataConfig, outputs: Iterable[Path] = ()) -> Corpus:
+    """Return the corpus that the config describes, preparing it if the cache lacks it.
+
+    `outputs` are folders that the caller writes to, which must not end up in the corpus.
+    """
     try:
         if config.source == "tokens":
             folder = Path(config.path or "").expanduser()
@@ -45,7 +48,7 @@ def prepare(config: DataConfig) -> Corpus:
             cache.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CorpusError(f"cannot write to data.cache_dir={cache}: {error}") from error
-        source = open_source(config, cache)
+        source = open_source(config, cache, [cache, *outputs])
         folder = cache / f"{config.source}-{_cache_key(config, source)}"
         if not (folder / INDEX).exists():
             _build_unless_another_does(folder, config, source)
@@ -112,9 +115,10 @@ def _build(folder: Path, config: DataConfig, source: Source) -> None:
 
 def _texts(source: Source, max_chars: int | None) -> Iterator[str]:
     chars = 0
-    for piece in source.read():
-        yield piece.text
-        chars += len(piece.text)
+    for batch in _batches(source.read()):  # whole batches, since those are what gets encoded
+        for piece in batch:
+            yield piece.text
+            chars += len(piece.text)
         if max_chars and chars >= max_chars:
             return
 

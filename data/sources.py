@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import importlib.util
 import os
+import re
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from data.config import CorpusError, DataConfig
 from data.text import Piece, cut_document, encoding_of, find_files, read_document
 
 TORCH_SUBPACKAGES = ("autograd", "distributions", "nn", "optim", "utils")
+_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
 
 @dataclass
@@ -25,15 +27,30 @@ class Source:
     read: Callable[[], Iterator[Piece]]  # gives the same pieces on every call
 
 
-def open_source(config: DataConfig, cache: Path) -> Source:
+def open_source(config: DataConfig, cache: Path, outputs: list[Path]) -> Source:
     if config.source == "torch":
         return _torch_source()
     if config.source == "hub":
         return _hub_source(config)
     files = find_files(config.path) if config.path else [_download(config, cache)]
+    for output in outputs if config.path else ():
+        if _takes_in(str(config.path), output, files):
+            raise CorpusError(
+                f"data.path={config.path} takes in {output}, which ftgpt writes to. "
+                "Name a narrower folder or glob, or move run.dir and data.cache_dir out of it"
+            )
     for file in files:
         encoding_of(file)  # refuse the last file now, not after hours on the others
     return Source([stamp(file) for file in files], _reader(files, config.tokenizer == "byte"))
+
+
+def _takes_in(pattern: str, output: Path, files: list[Path]) -> bool:
+    """Whether what is written to `output` would be read as text, now or on the next launch."""
+    source, output = Path(pattern).expanduser().resolve(), output.resolve()
+    if source.is_dir():
+        inside = output.is_relative_to(source)
+        return inside and not any(part[0] == "." for part in output.relative_to(source).parts)
+    return not source.exists() and any(f.resolve().is_relative_to(output) for f in files)
 
 
 def stamp(file: Path) -> list[Any]:
@@ -93,6 +110,13 @@ def _hub_source(config: DataConfig) -> Source:
     files = [f for f in find_files(path) if f.suffix.lower() == ".parquet"] if local else []
     if local and not files:
         raise CorpusError(f"data.path: found no .parquet files at {path}")
+    if (folder := Path(path).expanduser()).is_dir():
+        # A downloaded dataset has its test split beside the one to train on.
+        words = {f: set(re.split(r"[^a-z]+", str(f.relative_to(folder)).lower())) for f in files}
+        if any(named & {*_SPLITS, config.split} for named in words.values()):
+            files = [file for file in files if config.split in words[file]]
+            if not files:
+                raise CorpusError(f"no file in {path} is named for data.split={config.split}")
     identity = [stamp(file) for file in files] or [[path, config.subset, config.split]]
     return Source([identity, config.field], lambda: _read_rows(config, files))
 

@@ -5,7 +5,14 @@ The same bits after any failure:       checkpoint, timeline, launcher
 Proof that it is so:                   inject, harness
 """
 
-from ft.checkpoint import CheckpointConfig, Checkpointer, Parts
+from ft.checkpoint import (
+    Checkpoint,
+    CheckpointConfig,
+    Checkpointer,
+    Parts,
+    find_checkpoint,
+    load_weights,
+)
 from ft.errors import Exit, Fatal, InputError
 from ft.gradients import Gradients
 from ft.group import Group
@@ -19,6 +26,7 @@ from ft.stop import StopRequest
 from ft.timeline import Generation
 
 __all__ = [
+    "Checkpoint",
     "CheckpointConfig",
     "Checkpointer",
     "Exit",
@@ -36,10 +44,12 @@ __all__ = [
     "Parts",
     "RunDir",
     "StopRequest",
+    "find_checkpoint",
     "inference",
     "initialise",
     "launch",
     "learning_rate",
+    "load_weights",
     "seed_all",
     "shard",
 ]

@@ -15,6 +15,12 @@ from ft.rundir import RunDir
 
 _REFRESH_S = 0.2
 _PLAIN_LINE_EVERY_S = 10.0
+_INTERVAL_NEWS_S = 600.0
+_RULES = {
+    "young": "Young's interval for a cost of {cost_s:.2g} s and an MTBF of {mtbf_s:,.0f} s",
+    "daly": "Daly's interval for a cost of {cost_s:.2g} s and an MTBF of {mtbf_s:,.0f} s",
+    "flush": "no more often, because a save takes {flush_s:.2g} s",
+}
 _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
@@ -48,7 +54,8 @@ class Console:
         self._bar: tqdm[Any] | None = None
         self._recent: deque[jsonl.Row] = deque(maxlen=50)
         self._printed_at = 0.0
-        self._world_size = 0
+        self._group = ""
+        self._said_at: dict[tuple[str, str], float] = {}
         self._failure: jsonl.Row | None = None  # held until we can say where the run resumed
 
     def refresh(self) -> None:
@@ -70,22 +77,34 @@ class Console:
         match row["event"]:
             case "start":
                 self._recent.clear()
-                if row["world_size"] != self._world_size:
-                    self._world_size = ranks = row["world_size"]
-                    self._say(f"{self._run.path}: {ranks} rank{'s' * (ranks > 1)}")
+                ranks, nodes = row["world_size"], sorted({w["node"] for w in row["workers"]})
+                group = f"{ranks} rank{'s' * (ranks > 1)}"
+                group += f" on {', '.join(nodes[:8])}{' and more' * (len(nodes) > 8)}" * (
+                    len(nodes) > 1
+                )
+                if group != self._group:
+                    self._group = group
+                    self._say(f"{self._run.path}: {group}")
             case "failure":
                 self._tell_failure()
                 self._failure = row
             case "restore" | "initialise" if self._failure:
                 seconds = row["time"] - self._failure["time"]
-                self._tell_failure(f"; resumed from step {row['step']} in {seconds:.1f} s")
+                self._tell_failure(f"; {_resumed(row)} in {seconds:.1f} s")
             case "restore":
-                self._say(f"resumed from step {row['step']}")
+                self._say(_resumed(row))
             case "initialise":
                 self._say(f"starting with {row['parameters']:,} parameters")
             case "decision":
                 changes = ", ".join(f"{key}={value}" for key, value in row["settings"].items())
                 self._say(f"from step {row['step']}: {changes}")
+            case "interval" if self._is_news(row, _INTERVAL_NEWS_S):
+                rule = _RULES[row["rule"]].format(**row)
+                self._say(f"saving to {row['tier']} every {row['seconds']:,.1f} s ({rule})")
+            case "skip" if self._is_news(row, _PLAIN_LINE_EVERY_S):
+                self._say(
+                    f"warning: step {row['step']} skips {row['tier']}: a save is still under way"
+                )
             case "warning":
                 self._say(f"warning: {row['message']}")
             case "sample":
@@ -94,6 +113,12 @@ class Console:
                 self._say(f"stopped at step {row['step']}; the same command carries on")
             case "finish":
                 self._say(f"finished at step {row['step']}, digest {row['digest']}")
+
+    def _is_news(self, row: jsonl.Row, quiet_s: float) -> bool:
+        key = row["event"], row["tier"]
+        if news := row["time"] - self._said_at.get(key, -quiet_s) >= quiet_s:
+            self._said_at[key] = row["time"]
+        return news
 
     def _tell_failure(self, outcome: str = "") -> None:
         if row := self._failure:
@@ -140,3 +165,7 @@ class Console:
         encoding = sys.stdout.encoding or "utf-8"
         tqdm.write(text.encode(encoding, "replace").decode(encoding), file=sys.stdout)
         sys.stdout.flush()
+
+
+def _resumed(row: jsonl.Row) -> str:
+    return f"resumed from step {row['step']}" + (f" ({row['source']})" if "source" in row else "")

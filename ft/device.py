@@ -86,6 +86,47 @@ def activations_are_large(device: torch.device, size_bytes: int) -> bool:
     return size_bytes > torch.cuda.get_device_properties(device).total_memory / 4
 
 
+class Copier:
+    """Copies tensors to host memory from a second thread. On a GPU it uses a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._pinned: list[torch.Tensor] = []
+
+    def mark(self) -> torch.Event | None:
+        """On the training thread: the point in the GPU's work that a copy must come after."""
+        return None if self._stream is None else torch.cuda.current_stream().record_event()
+
+    def pin(self, buffer: torch.Tensor) -> None:
+        """Let the GPU write straight to `buffer`. Where the driver refuses, it is only slower."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)  # a new thread starts on GPU 0
+            if int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)) == 0:
+                self._pinned.append(buffer)
+                return
+            # The driver's error stays pending on this thread until a kernel launch reports it.
+            with contextlib.suppress(RuntimeError):
+                torch.zeros(1, device=self._stream.device).add_(1)
+
+    def copy(
+        self, targets: list[torch.Tensor], sources: list[torch.Tensor], after: torch.Event | None
+    ) -> None:
+        if not targets:
+            return
+        # torch's private list form releases the GIL once, where a loop would fight for it.
+        if self._stream is None:
+            torch._foreach_copy_(targets, sources)
+            return
+        with torch.cuda.stream(self._stream):
+            self._stream.wait_event(after)  # type: ignore[arg-type]
+            torch._foreach_copy_(targets, sources, non_blocking=True)
+        self._stream.synchronize()
+
+    def close(self) -> None:
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
+
+
 def processor(device_type: str) -> str:
     if resolve(device_type) == "cuda":
         return torch.cuda.get_device_name()

@@ -14,7 +14,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write(path: Path, content: bytes, *, exclusive: bool = False) -> None:
+def write(path: Path, content: bytes | memoryview, *, exclusive: bool = False) -> None:
     """Publish a file at once. If `exclusive`, raise FileExistsError when it exists already."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:

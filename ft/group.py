@@ -8,7 +8,7 @@ import json
 import os
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -26,6 +26,12 @@ class Group:
     rank: int
     size: int
     device: torch.device
+    timeout: timedelta
+    nodes: tuple[int, ...] = ()  # each rank's
+
+    @property
+    def leads_node(self) -> bool:
+        return self.nodes.index(self.nodes[self.rank]) == self.rank
 
     @classmethod
     def join(cls, device_type: str = "auto", timeout_s: float = 600) -> "Group":
@@ -37,13 +43,14 @@ class Group:
         own = device.claim(device_type, int(os.environ["LOCAL_RANK"]))
         timeout = timedelta(seconds=timeout_s)
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        if os.environ.get("GROUP_WORLD_SIZE") == "1":
+        if dist.is_torchelastic_launched() and os.environ["GROUP_WORLD_SIZE"] == "1":
             # torchrun keeps its store across restarts, with the addresses of the dead in it.
             # Each agent counts restarts for itself, so the count tells attempts apart on one node.
             store = dist.PrefixStore(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
         backend = device.backend(own)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        return cls(rank, size, own)
+        group = cls(rank, size, own, timeout)
+        return replace(group, nodes=tuple(group.gather(int(os.environ.get("GROUP_RANK", 0)))))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""

@@ -13,10 +13,10 @@ from typing import Any, Self
 
 import psutil
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from ft import jsonl
-from ft.checkpoint import CheckpointConfig, Storage
+from ft.checkpoint.storage import Storage
 from ft.rundir import RunDir
 
 _POLL_S = 0.01
@@ -127,11 +127,11 @@ def steps(run_dir: Path) -> dict[int, jsonl.Row]:
 def final_state(run_dir: Path) -> dict[str, torch.Tensor]:
     """The whole tensors of a finished run, put together without the code that restores them."""
     run = RunDir(run_dir)
-    storage = Storage(CheckpointConfig(dir=run.first_config()["checkpoint"]["dir"]), run)
+    storage = Storage.last_used_by(run)
     step = run.events("finish")[-1]["step"]
     parts: dict[str, list[torch.Tensor]] = {}
     for file in storage.manifest(step).files:
-        for name, tensor in load_file(storage.folder(step) / file.name).items():
+        for name, tensor in load(bytes(storage.read(step, file))).items():
             parts.setdefault(name, []).append(torch.atleast_1d(tensor))
     return {name: torch.cat(rows) for name, rows in parts.items()}
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,11 +13,13 @@ from ft import durable
 from ft.rundir import RunDir
 from ft.sharding import local_rows
 
-KINDS = ("kill", "exception", "hang", "nan")
+KINDS = ("kill", "exception", "hang", "slow", "nan")
 PHASES = (
     "forward",  # before the step's first micro-batch
     "backward",  # after it, with the gradients half summed
     "update",  # after the optimizer's step, before it is logged
+    "snapshot",  # the copy is in its slot, and has no label yet
+    "send",  # before a shard goes to its peer
     "save",  # a shard is written, and the manifest is not
     "commit",  # the manifest is written, and older checkpoints are still there (rank 0)
     "restore",  # a checkpoint is chosen, and not yet loaded
@@ -29,6 +32,7 @@ class Fault:
     step: int  # it fires at the first chance from this step on
     rank: int = 0
     phase: str = "forward"
+    seconds: float = 1.0  # of a `slow`
 
 
 class Injector:
@@ -45,7 +49,7 @@ class Injector:
         """Mark a point at which faults can fire."""
         for name, fault in list(self._pending.items()):
             if fault.phase == phase and fault.step <= step:
-                del self._pending[name]
+                del self._pending[name]  # each phase has one thread, so no other deletes this
                 if self._record(name, fault, step):
                     _inflict(fault, model)
 
@@ -70,6 +74,8 @@ def _inflict(fault: Fault, model: nn.Module | None) -> None:
             raise RuntimeError("injected exception")
         case "hang":
             threading.Event().wait()
+        case "slow":
+            time.sleep(fault.seconds)
         case "nan":
             assert model is not None
 

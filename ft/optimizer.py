@@ -63,6 +63,13 @@ class Optimizer:
                 "exp_avg": torch.zeros_like(shard),
                 "exp_avg_sq": torch.zeros_like(shard),
             }
+        self._views = {
+            name: {
+                key: _sharded_like(self._parameters[name], value) if value.dim() else value
+                for key, value in self._adamw.state[shard].items()
+            }
+            for name, shard in self._shards.items()
+        }
 
     def _gradients(self) -> dict[str, Tensor]:
         return {n: local_rows(p.grad)[0] for n, p in self._parameters.items() if p.grad is not None}
@@ -87,15 +94,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the live state, named and sharded as torch.distributed.checkpoint has them."""
-        return {
-            "state": {
-                name: {
-                    key: _sharded_like(self._parameters[name], value) if value.dim() else value
-                    for key, value in self._adamw.state[shard].items()
-                }
-                for name, shard in self._shards.items()
-            }
-        }
+        return {"state": self._views}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, shard in self._shards.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import socket
@@ -18,6 +19,9 @@ from ft import durable, jsonl
 from ft.errors import InputError
 
 FORMAT = 1
+_CONFIG_HEADER = (
+    "# The record of this run's first launch. Change settings with overrides, not here.\n"
+)
 
 
 class RunDir:
@@ -28,10 +32,14 @@ class RunDir:
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.decisions_file = self.path / "decisions.jsonl"
+        self.rendezvous_file = self.path / "rendezvous"
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """Create the folder and keep other launches out. The kernel unlocks it if we are killed."""
+    def lock(self, *, shared: bool = False) -> Iterator[None]:
+        """Create the folder and keep other launches out, or all but those of other nodes.
+
+        The kernel unlocks it if we are killed.
+        """
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
@@ -40,7 +48,7 @@ class RunDir:
             raise InputError(f"cannot write to run.dir={self.path}: {error.strerror}") from error
         with file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             except BlockingIOError:
                 file.seek(0)
                 raise InputError(
@@ -54,7 +62,7 @@ class RunDir:
 
     def has_begun(self) -> bool:
         """Whether a step was ever made. Until then there is no past for a new config to break."""
-        return self.metrics_file.exists()
+        return self.metrics_file.exists() or bool(self.events("checkpoint"))
 
     def create(self, config: dict[str, Any], environment: dict[str, Any]) -> None:
         """Record the first launch."""
@@ -64,9 +72,15 @@ class RunDir:
             raise InputError(f"run.dir={self.path} holds a config.yaml that is not a run's")
         else:
             run_id = uuid.uuid4().hex
-        record = {"format": FORMAT, "run_id": run_id, **environment}
+        record = {
+            "format": FORMAT,
+            "run_id": run_id,
+            "config_sha256": _sha256(config),
+            **environment,
+        }
         durable.write(self.environment_file, json.dumps(record, indent=2).encode() + b"\n")
-        durable.write(self.config_file, yaml.safe_dump(config, sort_keys=False).encode())
+        text = _CONFIG_HEADER + yaml.safe_dump(config, sort_keys=False)
+        durable.write(self.config_file, text.encode())
 
     def environment(self) -> dict[str, Any]:
         record = self._read(self.environment_file, "run_id")
@@ -77,7 +91,13 @@ class RunDir:
         return record
 
     def first_config(self) -> dict[str, Any]:
-        return self._read(self.config_file)
+        config = self._read(self.config_file)
+        if _sha256(config) != self.environment().get("config_sha256"):
+            raise InputError(
+                f"{self.config_file} was edited. It is the record of the steps already made: "
+                "put it back, and give new settings on the command line"
+            )
+        return config
 
     def _read(self, file: Path, *required: str) -> dict[str, Any]:
         try:
@@ -104,3 +124,7 @@ class RunDir:
 
     def events(self, *names: str) -> list[jsonl.Row]:
         return [row for row in jsonl.read(self.events_file) if row.get("event") in names]
+
+
+def _sha256(config: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()

@@ -83,10 +83,17 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
     """This rank's part of a tensor, as a view, and the row of the whole at which it starts."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), 0
-    rows, mesh = tensor.size(0), tensor.device_mesh
-    rows_per_rank = -(-rows // mesh.size())  # as torch.chunk: the last ranks get fewer, or none
+    mesh = tensor.device_mesh
     with torch.no_grad():
-        return tensor.to_local().detach(), min(rows, rows_per_rank * mesh.get_local_rank())
+        return tensor.to_local().detach(), rows_of(
+            len(tensor), mesh.get_local_rank(), mesh.size()
+        ).start
+
+
+def rows_of(length: int, rank: int, world_size: int) -> range:
+    """The rows that FSDP gives a rank. As with torch.chunk, the last ranks get fewer, or none."""
+    stride = -(-length // world_size)
+    return range(min(stride * rank, length), min(stride * (rank + 1), length))
 
 
 def units(model: nn.Module) -> list[FSDPModule]:

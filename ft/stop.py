@@ -4,20 +4,20 @@ import contextlib
 import signal
 import time
 from collections.abc import Iterator
+from typing import Any
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
 class StopRequest:
     def __init__(self) -> None:
         self.since: float | None = None
         self.interrupts = 0
-        self._before = {number: signal.signal(number, self._note) for number in SIGNALS}
+        self._before = _handle_with(self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     def close(self) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
+        _restore(self._before)
 
     def _note(self, number: int, _frame: object) -> None:
         self.since = self.since or time.monotonic()
@@ -35,3 +35,23 @@ def held_back() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def interrupting() -> Iterator[None]:
+    """While there is nothing to save, every request to stop is a KeyboardInterrupt."""
+    before = _handle_with(signal.default_int_handler)
+    try:
+        yield
+    finally:
+        _restore(before)
+
+
+def _handle_with(handler: Any) -> dict[signal.Signals, Any]:
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return {n: signal.signal(n, handler) for n in SIGNALS if not (nohup and n == signal.SIGHUP)}
+
+
+def _restore(handlers: dict[signal.Signals, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

@@ -11,6 +11,7 @@ woke up) is ignored by every reader.
 import json
 import os
 import time
+import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ class Timeline:
         timeline = cls([], [])
         for index, row in enumerate(rows):
             successor = _claim_file(run, row["generation"] + 1)
-            too_late = successor.exists() and index >= _decisions_seen(successor)
+            too_late = successor.exists() and index >= _read_claim(successor).decisions
             (timeline.ignored if too_late else timeline.decisions).append(row)
         return timeline
 
@@ -48,6 +49,15 @@ class Timeline:
             standing = [r for r in standing if r["kind"] != new["kind"] or r["step"] < new["step"]]
             standing.append(new)
         return [row for row in standing if row["step"] <= step]
+
+    def admits(self, step: int, decisions: list[jsonl.Row], where: object) -> bool:
+        """Whether a checkpoint that embodies `decisions` lies on this timeline."""
+        if any(row not in self.decisions + self.ignored for row in decisions):
+            raise InputError(
+                f"{where} embodies a decision that decisions.jsonl lacks. Put it back: "
+                + " ".join(map(json.dumps, decisions))
+            )
+        return decisions == self.in_force(step)
 
     def settings(self, first: Settings, step: float = float("inf")) -> Settings:
         """The settings with which `step` is made, given the first launch's."""
@@ -68,8 +78,16 @@ class Generation:
     """The right to write to a run, until the next group forms."""
 
     run: RunDir
-    number: int
     timeline: Timeline
+    tokens: list[str]  # a random one for each generation so far, ours last
+
+    @property
+    def number(self) -> int:
+        return len(self.tokens)
+
+    def descends_from(self, number: int, token: str) -> bool:
+        """False for the work of a copy of the run folder, which has gone its own way."""
+        return self.tokens[number - 1 : number] == [token]
 
     @classmethod
     def claim(cls, run: RunDir) -> "Generation":
@@ -77,17 +95,19 @@ class Generation:
         folder.mkdir(exist_ok=True)
         latest = max((int(f.stem) for f in folder.glob("*.json") if f.stem.isdigit()), default=0)
         rows = _read_rows(run)
-        if latest and len(rows) < _decisions_seen(_claim_file(run, latest)):
+        claims = [_read_claim(_claim_file(run, number)) for number in range(1, latest + 1)]
+        if claims and len(rows) < claims[-1].decisions:
             raise InputError(f"{run.decisions_file} has lost rows; restore it from a backup")
-        claim = json.dumps({"decisions": len(rows)}).encode()
-        durable.write(_claim_file(run, latest + 1), claim, exclusive=True)
+        claims.append(_Claim(len(rows), uuid.uuid4().hex))
+        content = json.dumps(asdict(claims[-1])).encode()
+        durable.write(_claim_file(run, len(claims)), content, exclusive=True)
         with run.decisions_file.open("a+b") as file:
             file.seek(0)
             content = file.read()
             if not content.endswith(b"\n"):  # a torn decision never took effect
                 os.ftruncate(file.fileno(), content.rfind(b"\n") + 1)
         durable.sync(run.path)
-        return cls(run, latest + 1, Timeline._of(run, rows))
+        return cls(run, Timeline._of(run, rows), [claim.token for claim in claims])
 
     @classmethod
     def begin(cls, run: RunDir, group: Group, node: str) -> "Generation":
@@ -99,10 +119,10 @@ class Generation:
             run.log_event(
                 "start", generation=claimed.number, world_size=group.size, workers=workers
             )
-            return {"number": claimed.number, "timeline": asdict(claimed.timeline)}
+            return {"tokens": claimed.tokens, "timeline": asdict(claimed.timeline)}
 
         claimed = group.lead(claim)
-        return cls(run, claimed["number"], Timeline(**claimed["timeline"]))
+        return cls(run, Timeline(**claimed["timeline"]), claimed["tokens"])
 
     def check(self) -> None:
         if _claim_file(self.run, self.number + 1).exists():
@@ -132,11 +152,17 @@ def _claim_file(run: RunDir, generation: int) -> Path:
     return run.path / "generations" / f"{generation:06d}.json"
 
 
-def _decisions_seen(claim: Path) -> int:
+@dataclass
+class _Claim:
+    decisions: int  # how many rows the log had
+    token: str
+
+
+def _read_claim(file: Path) -> _Claim:
     try:
-        return int(json.loads(claim.read_bytes())["decisions"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{claim} is damaged; restore it from a backup") from error
+        return _Claim(**json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{file} is missing or damaged; restore it from a backup") from error
 
 
 def _read_rows(run: RunDir) -> list[jsonl.Row]:

@@ -6,6 +6,7 @@ knows where to carry on.
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -49,10 +50,18 @@ def mirror(config: WandbConfig, run: RunDir) -> Iterator[None]:
 
 def catch_up(config: WandbConfig, run: RunDir) -> None:
     """Mirror a finished run, unless all of it has arrived."""
-    receipt = _receipt(config, run)
-    if not receipt.exists() or receipt.read_text() != str(run.metrics_file.stat().st_size):
+    if not _is_complete(config, run):
         with mirror(config, run):
             pass
+
+
+def _is_complete(config: WandbConfig, run: RunDir) -> bool:
+    receipt = _receipt(config, run)
+    return receipt.exists() and receipt.read_text() == _size(run)
+
+
+def _size(run: RunDir) -> str:
+    return str(run.metrics_file.stat().st_size if run.metrics_file.exists() else 0)
 
 
 def _receipt(config: WandbConfig, run: RunDir) -> Path:
@@ -61,6 +70,15 @@ def _receipt(config: WandbConfig, run: RunDir) -> Path:
 
 def _copy(connection: Connection, config: WandbConfig, run: RunDir) -> None:
     os.nice(19)
+    (run.path / "wandb").mkdir(exist_ok=True)
+    with (run.path / "wandb" / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one node mirrors, and the next takes over if it dies
+        if not (connection.poll() and _is_complete(config, run)):
+            _copy_rows(connection, config, run)
+    send(connection, "done")
+
+
+def _copy_rows(connection: Connection, config: WandbConfig, run: RunDir) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would call home, even offline
     import wandb
 
@@ -85,11 +103,10 @@ def _copy(connection: Connection, config: WandbConfig, run: RunDir) -> None:
     finishing = False
     while not finishing:
         finishing = connection.poll(_POLL_S)
+        size = _size(run)  # before the read: other nodes may still be training
         for row in metrics.read():
             if number >= received:
                 target.log(row, step=number, commit=True)
             number += 1
     target.finish()
-    size = run.metrics_file.stat().st_size if run.has_begun() else 0
-    _receipt(config, run).write_text(str(size))
-    send(connection, "done")
+    _receipt(config, run).write_text(size)

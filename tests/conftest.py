@@ -1,14 +1,12 @@
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import SMALL, write_text
+from support import SMALL, TRAIN, call_train, write_text
 
 import ft
-import train
-from ft import launcher
+from ft import harness, launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,20 +18,14 @@ def small(tmp_path_factory):
     """Overrides for a run of a second or so, on a corpus of its own."""
     folder = tmp_path_factory.mktemp("corpus")
     text = write_text(folder / "text.txt")
-    return [*SMALL, "data=text", f"data.path={text}", f"data.cache_dir={folder / 'cache'}"]
+    places = [f"data.cache_dir={folder / 'cache'}", f"checkpoint.memory_dir={folder / 'ram'}"]
+    return [*SMALL, "data=text", f"data.path={text}", *places]
 
 
 @dataclass
 class Outcome:
     output: str
     run: ft.RunDir
-
-
-def call_train(overrides):
-    """`python train.py`, with this process as the launcher. The workers are real."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["train.py", *map(str, overrides)])
-        return train.main()
 
 
 @pytest.fixture
@@ -45,6 +37,17 @@ def run(small, tmp_path, capsys):
         return Outcome(output, ft.RunDir(tmp_path / name))
 
     return run
+
+
+@pytest.fixture
+def start(small, tmp_path):
+    """Starts the real command, as a `Job` that can be hurt from outside."""
+
+    def start(*overrides, command=TRAIN, name="run", **popen):
+        folder = tmp_path / name
+        return harness.Job([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
+
+    return start
 
 
 @pytest.fixture(scope="session")

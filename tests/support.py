@@ -1,15 +1,22 @@
 """What many tests share."""
 
 import json
+import os
 import random
+import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 import ft
+import train
 
 ROOT = Path(__file__).parent.parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]
+FTGPT = str(Path(sys.executable).with_name("ftgpt"))
 
 # Round sizes hide bugs: 5 micro-batches, 257 tokens and a width of 22 divide among few ranks,
 # and the 7 held-out sequences leave a short last batch.
@@ -31,8 +38,27 @@ SMALL = [
     "parallel.min_unit_mb=0",
     "launch.nproc=3",
     "checkpoint.every=3",
+    # So that a test can say which step a kill goes back to. test_tiers.py has the defaults.
+    "checkpoint.memory_every=0",
+    "checkpoint.blocking=true",
     "wandb.mode=disabled",
 ]
+
+
+def call_train(overrides):
+    """`python train.py`, with this process as the launcher. The workers are real."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["train.py", *map(str, overrides)])
+        return train.main()
+
+
+def private_namespace(kind, setup):
+    """A command prefix: in a new namespace, run the shell line `setup` and then the command."""
+    prefix = ["unshare", kind, *["--map-root-user"] * (os.geteuid() != 0)]
+    prefix += ["sh", "-c", f'{setup} && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip(f"needs the right to `unshare {kind}` and `{setup}`")
+    return prefix
 
 
 def write_text(path, words=4000, seed=0):
@@ -57,6 +83,24 @@ def flip_bit(path, offset=-1):
 
 def field(run, event, name="step"):
     return [row[name] for row in run.events(event)]
+
+
+def resume(group, folder, config, parts, faults=()):
+    """What a training loop does before its first step. Returns its find and a checkpointer."""
+    run = ft.RunDir(folder)
+    if group.rank == 0 and not run.environment_file.exists():
+        run.path.mkdir(exist_ok=True)
+        run.create({"checkpoint": {"dir": config.dir}}, {})
+    generation = ft.Generation.begin(run, group, "node")
+    found = ft.find_checkpoint(config, generation, group)
+    if found.step:
+        found.load(parts, group)
+    injector = ft.Injector(faults, run, group.rank)
+    return found, ft.Checkpointer(config, parts, found, generation, group, injector)
+
+
+def saves(run, tier):
+    return [row["step"] for row in run.events("checkpoint") if row["tier"] == tier]
 
 
 def on_ranks(count, function, *args):

@@ -40,9 +40,14 @@ def test_model_presets_have_their_published_sizes(parse, name, parameters):
     assert sum(p.numel() for p in model.parameters()) == parameters
 
 
+@pytest.mark.parametrize("name", ["~/café (1).txt", "2024_01", "1e-3", "it's/[ab],c\\", "a=b"])
+def test_a_path_stays_as_it_was_typed(parse, name):
+    assert parse(f"run.dir={name}").run.dir == name
+
+
 def test_only_these_keys_are_fixed():
     model = {f"model.{name}" for name in asdict(gpt.GPTConfig())} - {"model.dropout"}
-    expected = {"seed", "data.shuffle", "data.val_fraction", *model}
+    expected = {"seed", "run.init_from", "data.shuffle", "data.val_fraction", *model}
     assert keys.values(Config(), keys.Kind.FIXED).keys() == expected
     assert keys.kind_of("added_by_a_fork.key") is keys.Kind.FIXED
 
@@ -68,6 +73,11 @@ def test_only_these_keys_are_fixed():
         (["checkpoint.every=often"], "checkpoint.every must be a number of steps, or auto"),
         (["launch.nproc=0"], "launch.nproc must be"),
         (["data.path=null"], "data=text needs data.path"),
+        (["data.field=body"], "data.field needs a source that reads it: add data=hub"),
+        (["launch.nnodes=3:2"], "launch.nnodes must be N, or MIN:MAX"),
+        (["launch.addr=203.0.113.1"], "not an address of this node"),
+        (["checkpoint.dir=gs://bucket"], "must be a folder or s3://"),
+        (["run.init_from=/no/such/run"], "neither a run's folder nor a checkpoint's"),
         (["data.source=torch"], "add data=text"),
         (["data.path=/no/such/file"], "found no files at /no/such/file"),
         (["data.tokenizer=missing.json"], "there is no file missing.json"),

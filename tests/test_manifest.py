@@ -13,7 +13,8 @@ MANIFEST = Manifest(
     decisions=[],
     values={"stream.position": 30},
     tensors={"w": {"shape": [2], "dtype": "float32"}},
-    files=[ShardFile(manifest.shard_name(0, 1), 10, "ab")],
+    files=[ShardFile.of(bytearray(10), rank=0, generation=1)],
+    milestone=False,
 )
 
 

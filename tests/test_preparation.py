@@ -213,3 +213,27 @@ def test_a_later_format_is_refused(prepare, file):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 2}))
     with pytest.raises(CorpusError, match="has format 2"):
         prepare(file)
+
+
+def test_a_folder_of_parquet_gives_only_the_split_asked_for(prepare, tmp_path):
+    for split in "train", "test":
+        pyarrow.parquet.write_table(
+            pyarrow.table({"text": [split]}), tmp_path / f"{split}-0.parquet"
+        )
+    assert tokens(prepare(tmp_path, "hub")) == [*b"train", 256]
+    assert tokens(prepare(tmp_path, "hub", split="test")) == [*b"test", 256]
+    with pytest.raises(CorpusError, match="split=dev"):
+        prepare(tmp_path, "hub", split="dev")
+
+
+def test_characters_past_the_cap_do_no_harm(prepare, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a").write_text("ab" * 10)
+    (folder / "b").write_text("é", encoding="utf-8")
+    assert tokens(prepare(folder, tokenizer="char", max_tokens=3)) == [0, 1, 0]
+
+
+def test_our_own_output_is_never_taken_for_text(prepare, file, tmp_path):
+    with pytest.raises(CorpusError, match="which ftgpt writes to"):
+        prepare(tmp_path)
+    assert prepare(tmp_path, cache=".hidden").fingerprint == prepare(file).fingerprint

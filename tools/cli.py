@@ -6,6 +6,7 @@ import sys
 COMMANDS = {
     "train": ("train", "train or resume a run; takes Hydra overrides"),
     "prepare": ("tools.prepare", "tokenize a corpus ahead of time; takes the same overrides"),
+    "checkpoints": ("tools.checkpoints", "list a run's checkpoints and verify their checksums"),
 }
 
 

@@ -1,145 +1,293 @@
-"""Saving and restoring, as the ranks do it together."""
+"""Saving without stopping.
 
+After an update, a thread copies this rank's shards into a slot in RAM while the next step runs.
+Two more threads take those same bytes to a peer node and to storage. No thread uses the training
+group: the ranks learn how far everyone has got from votes in the exchange that each step makes.
+
+Each tier has one save under way at most, so nothing queues. A slot is reused only when no tier is
+reading it and every rank has something newer, so a kill at any moment leaves a step that all have.
+"""
+
+import contextlib
+import functools
 import time
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
-from ft import durable
-from ft.checkpoint import shards
+from ft import jsonl
+from ft.checkpoint import peer
+from ft.checkpoint.archive import Archive
 from ft.checkpoint.config import CheckpointConfig
-from ft.checkpoint.interval import best_interval
-from ft.checkpoint.manifest import Manifest, ShardFile, shard_name
-from ft.checkpoint.state import Parts, State
+from ft.checkpoint.interval import Pace
+from ft.checkpoint.manifest import Damaged, Manifest, ShardFile
+from ft.checkpoint.memory import Memory, Slot
+from ft.checkpoint.restore import Checkpoint
+from ft.checkpoint.snapshots import Camera, Snapshot
+from ft.checkpoint.state import Parts
 from ft.checkpoint.storage import Storage
-from ft.errors import Fatal, InputError
+from ft.errors import Fatal
 from ft.group import Group
 from ft.inject import Injector
 from ft.timeline import Generation
 
+SLOTS = 3  # the last that all ranks completed, the one being filled, and one being flushed or sent
 
-class Checkpointer:
-    def __init__(
-        self, config: CheckpointConfig, generation: Generation, group: Group, faults: Injector
-    ) -> None:
-        self._config = config
-        self._generation = generation
-        self._run = generation.run
-        self._group = group
-        self._faults = faults
-        self._storage = Storage(config, self._run)
-        self._whole: list[Manifest] = []  # newest first
-        self._cost_s = 0.0  # so `auto` saves after the first step, and learns the true cost
-        self._saved_at = time.monotonic()
 
-    def find(self) -> int | None:
-        """Agree on the newest step that is whole, and return it. None means a fresh start."""
+def ram_needed(sizes: Sequence[int], nodes: Sequence[int], node: int) -> int:
+    """The bytes that a node needs for its own ranks' slots and for the copies that it keeps."""
+    return sum(
+        size * (SLOTS if sender == node else peer.SLOTS)
+        for size, sender, keeper in zip(sizes, nodes, peer.partners(nodes), strict=True)
+        if node in (sender, nodes[keeper])
+    )
 
-        def survey() -> tuple[list[str], list[str]]:
-            manifests, problems = self._storage.survey(self._generation.timeline)
-            return [manifest.to_json() for manifest in manifests], problems
 
-        texts, problems = self._group.lead(survey)
-        self._whole = [Manifest.from_json(text) for text in texts]
-        while self._whole and (found := self._verify(self._whole[0])):
-            problems += found
-            del self._whole[0]
-        if problems and not self._whole:
-            raise Fatal(
-                f"no checkpoint is usable: {'; '.join(problems)}. "
-                f"To start again from step 0, move {self._storage.path} away"
-            )
-        if self._group.rank == 0:
-            for problem in problems:
-                self._run.warn(f"passing over a damaged checkpoint: {problem}")
-            if not self._whole and self._run.events("checkpoint"):
-                self._run.warn(f"{self._storage.path} has no checkpoint left; starting at step 0")
-        return self._whole[0].step if self._whole else None
+class _Outcome(NamedTuple):
+    problem: str | None
+    cpu_s: float
 
-    def _verify(self, manifest: Manifest) -> list[str]:
-        folder = self._storage.folder(manifest.step)
-        mine = [f.problem(folder) for f in manifest.files[self._group.rank :: self._group.size]]
-        # Every rank hears of every problem, so that all fall back to the same step.
-        return [problem for found in self._group.gather(mine) for problem in found if problem]
 
-    def restore(self, parts: Parts) -> None:
-        """Load the newest whole checkpoint into `parts`."""
-        manifest, state = self._whole[0], State(parts)
-        self._faults.reach("restore", manifest.step)
-        saved = manifest.tensors | dict.fromkeys(manifest.values, "a value")
-        wanted = state.describe() | dict.fromkeys(state.values, "a value")
-        for name in sorted(saved | wanted):
-            if saved.get(name) != wanted.get(name):
-                raise InputError(
-                    f"{self._storage.folder(manifest.step)} does not fit this code: {name} is "
-                    f"{saved.get(name, 'absent')} there, and {wanted.get(name, 'absent')} here"
-                )
-        shards.read(self._files(manifest), state.tensors)
-        state.apply(manifest.values)
-        if self._group.rank == 0:
-            self._run.log_event("restore", step=manifest.step, source="disk")
+class _Tier:
+    def __init__(self, name: str, every: int | str) -> None:
+        self.name = name
+        self.every = every
+        self.pace: Pace | None = None  # rank 0's, under `auto`
+        self.thread = ThreadPoolExecutor(1, f"checkpoint-{name}")
+        self.job: Future[_Outcome] | None = None
+        self.began = 0.0
+        self.last_problem: str | None = None
+        self.pending: Snapshot | None = None  # under way on some rank
+        self.safe: Snapshot | None = None  # complete on every rank, and in RAM only
 
     def due(self, step: int) -> bool:
-        """This rank's vote. Clocks differ, so the ranks must exchange it before they act on it."""
-        if isinstance(every := self._config.every, int):
-            return every > 0 and step % every == 0
-        return time.monotonic() - self._saved_at >= best_interval(self._cost_s, self._config.mtbf)
+        if isinstance(self.every, int):
+            return self.every > 0 and step % self.every == 0
+        return self.pace is not None and not self.pending and self.pace.due()
 
-    def save(self, step: int, parts: Parts, *, required: bool = False) -> None:
-        """Write a checkpoint. If that fails, training goes on, unless it is `required`."""
-        began, state = time.monotonic(), State(parts)
-        path = self._storage.folder(step) / shard_name(self._group.rank, self._generation.number)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shards.write(path, state.tensors, self._group.rank)
-            written = asdict(ShardFile.of(path))
-        except Exception as error:  # safetensors wraps a full disk in an error of its own
-            written = {"error": f"{path}: {error}"}
-        self._faults.reach("save", step)
-        # The manifest may be written only when every rank's file is on the device.
-        files = self._group.gather(written)
-        manifest = Manifest(
-            run_id=self._run.environment()["run_id"],
-            generation=self._generation.number,
-            step=step,
-            decisions=self._generation.timeline.in_force(step),
-            values=state.values,
-            tensors=state.describe(),
-            files=[ShardFile(**file) for file in files if "error" not in file],
+    def start(self, snapshot: Snapshot, work: Callable[[], str | None]) -> None:
+        def timed() -> _Outcome:
+            began = time.thread_time()
+            return _Outcome(work(), time.thread_time() - began)
+
+        self.job, self.pending, self.began = self.thread.submit(timed), snapshot, time.monotonic()
+        if self.pace:
+            self.pace.started()
+
+    def progress(self) -> tuple[bool, bool]:
+        """Whether this rank is still at it, and whether it failed. A thread's error is raised."""
+        busy = self.job is not None and not self.job.done()
+        return busy, bool(self.job and not busy and self.job.result().problem)
+
+
+class Checkpointer:
+    """Each step: `votes = fence(step)`, exchange the votes, update, `save(step, votes)`."""
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        parts: Parts,
+        resumed: Checkpoint,
+        generation: Generation,
+        group: Group,
+        faults: Injector,
+    ) -> None:
+        self._config, self._generation, self._group, self._faults = (
+            config,
+            generation,
+            group,
+            faults,
         )
-        problem = next((file["error"] for file in files if "error" in file), None)
-        problem = self._group.lead(lambda: self._commit(manifest, problem))
-        if not problem:
-            self._whole = [manifest, *self._whole][: self._config.keep]
-        elif required:
-            raise Fatal(f"cannot save step {step}: {problem}")
-        self._saved_at = time.monotonic()
-        self._cost_s = self._saved_at - began
+        self._run, self._resumed = generation.run, resumed
+        self._run_id = self._run.environment()["run_id"]
+        self._cleanup = contextlib.ExitStack()
+        self._camera = Camera(parts, generation, group, faults)
+        self._cleanup.callback(self._camera.close)
+        self._storage = Storage.of(config, self._run)
+        self._archive = Archive(config, self._storage, generation, faults, resumed.damaged)
+        self._publishing: Future[str | None] | None = None  # rank 0's last manifest
+        self._flushed_step = 0
+        self._stall_s = 0.0  # how long the newest snapshot has held training up
 
-    def _commit(self, manifest: Manifest, problem: str | None) -> str | None:
-        self._generation.check()
-        try:
-            if not problem:
-                if self._run.has_begun():
-                    durable.sync(self._run.metrics_file)  # these steps will not be logged again
-                self._storage.commit(manifest)
-        except OSError as error:
-            problem = str(error)
+        sizes = group.gather(self._camera.size)
+        self._ram = Memory(config, self._run)
+        self._in_ram = self._reserve_ram(sizes)
+        self._slots = [self._ram.slot(self._camera.size) for _ in range(SLOTS)]
+        if not self._in_ram:
+            self._slots = [Slot(None, self._camera.size)]
+        self._peers = None
+        if self._in_ram and len(set(group.nodes)) > 1:
+            self._peers = peer.Peers(group, self._ram, sizes)
+            self._cleanup.callback(self._peers.close)
+
+        self._memory = _Tier("memory", config.memory_every if self._in_ram else 0)
+        self._peer = _Tier("peer", config.memory_every if self._peers else 0)
+        self._disk = _Tier("disk", config.every)
+        self._tiers = (self._memory, self._peer, self._disk)
+        events = jsonl.read(self._run.events_file) if group.rank == 0 else []
+        for tier in self._tiers:
+            self._cleanup.callback(tier.thread.shutdown)
+            if tier.every == "auto" and group.rank == 0:
+                tier.pace = Pace(tier.name, config.mtbf, self._run, events)
+
+    def _reserve_ram(self, sizes: Sequence[int]) -> bool:
+        """Clear out all but the snapshot that we resumed from, and see that every node has room."""
+        problem = None
+        if self._group.leads_node:
+            self._ram.drop(self._ram.slots() - self._resumed.slots)
+            if self._config.memory_every:
+                need = ram_needed(sizes, self._group.nodes, self._group.nodes[self._group.rank])
+                if problem := self._ram.reserve(need, self._cleanup):
+                    self._run.warn(f"no snapshots in memory, only checkpoints on disk: {problem}")
+        # All or none: a snapshot that lacks one node's shards is of no use.
+        return not any(self._group.gather(problem)) and bool(self._config.memory_every)
+
+    def fence(self, step: int) -> list[bool]:
+        """Wait until the state may be updated, and return this rank's votes."""
+        began = time.monotonic()
+        due = [tier.due(step) for tier in self._tiers]
+        if self._memory.job and self._memory.pending:
+            self._memory.pending.copied.wait()
+            if any(due):  # the next copy would have to wait for this checksum anyway
+                wait([self._memory.job])
+        self._stall_s += time.monotonic() - began
+        if self._publishing and self._publishing.done():
+            self._publishing.result()  # raises what the thread raised
+        busy, failed = zip(*(tier.progress() for tier in self._tiers), strict=True)
+        return [*due, *busy, *failed]
+
+    def save(self, step: int, votes: Sequence[bool]) -> None:
+        """Take note of the saves that are complete, and start those that are due."""
+        due = []
+        for tier, wanted, busy, failed in zip(
+            self._tiers, votes, votes[3:], votes[6:], strict=False
+        ):
+            if not busy:
+                self._settle(tier, failed)
+            if wanted:
+                due.append(tier)
+        if self._is_milestone(step):
+            self._drain()  # a milestone is never skipped
+            due.append(self._disk)
+        ready = [tier for tier in due if not tier.pending] if not self._memory.pending else []
+        if not (ready and self._start(step, ready)):
+            ready = []
+        for tier in due:
+            # Under `auto` it stays due, and is only put off.
+            if tier not in ready and tier.every != "auto" and self._group.rank == 0:
+                self._run.log_event("skip", step=step, tier=tier.name)
+        if ready and self._config.blocking:
+            self._drain()
+
+    def finish(self, step: int) -> None:
+        """Put `step` in storage, wait for it, and free the RAM. Raises Fatal if it is not saved."""
+        problem = self._drain()
+        if step == self._resumed.step and self._group.lead(lambda: self._is_stored(step)):
+            problem = None
+        elif self._flushed_step != step:
+            self._start(step, [self._disk])
+            problem = self._drain()
         if problem:
-            self._storage.delete(manifest.step)
-            self._run.warn(f"step {manifest.step} was not saved: {problem}")
-            return problem
-        self._faults.reach("commit", manifest.step)
-        self._run.log_event("checkpoint", step=manifest.step, tier="disk")
-        # By what is known to be whole, not by number: a higher one may be damaged or abandoned.
-        keep = [m.step for m in [manifest, *self._whole][: self._config.keep]]
-        for step in self._storage.steps():
-            if step not in keep:
-                self._storage.delete(step)
+            raise Fatal(f"cannot save step {step}: {problem}")
+        self._cleanup.close()
+        if self._group.leads_node:
+            self._ram.remove()
+        self._group.gather(None)  # a node is shut down once rank 0 is done, so it must be clean
+
+    def digest(self, step: int) -> str:
+        """A hash of a stored step's tensors that is the same however they are sharded."""
+        return self._storage.digest(step)
+
+    def _is_milestone(self, step: int) -> bool:
+        return self._config.milestone_every > 0 and step % self._config.milestone_every == 0
+
+    def _is_stored(self, step: int) -> bool:
+        try:
+            manifest = self._storage.manifest(step)
+        except Damaged:
+            return False
+        in_force = manifest.decisions == self._generation.timeline.in_force(step)
+        return in_force and not self._storage.problem(manifest)
+
+    def _start(self, step: int, tiers: Sequence[_Tier]) -> bool:
+        """Take a snapshot for `tiers`, if a slot is free. All ranks know the same, so all agree."""
+        began = time.monotonic()
+        taken = {s.slot for tier in self._tiers for s in (tier.pending, tier.safe) if s}
+        if not (free := [slot for slot in self._slots if slot not in taken]):
+            return False
+        snapshot, take = self._camera.aim(step, free[0])
+        self._memory.start(snapshot, take)
+        taking = self._memory.job
+        assert taking
+        for tier, work in (self._peer, self._send), (self._disk, self._flush):
+            if tier in tiers:
+                tier.start(snapshot, functools.partial(work, snapshot, taking))
+        self._stall_s = time.monotonic() - began
+        return True
+
+    def _send(self, snapshot: Snapshot, taking: Future[Any]) -> str | None:
+        taking.result()
+        assert self._peers and snapshot.content and snapshot.label
+        self._faults.reach("send", snapshot.step)
+        return self._peers.swap(snapshot.content, snapshot.label.to_json()) or snapshot.slot.problem
+
+    def _flush(self, snapshot: Snapshot, taking: Future[Any]) -> str | None:
+        taking.result()
+        assert snapshot.content and snapshot.label
+        try:
+            self._storage.write(snapshot.step, snapshot.label.files[0], snapshot.content)
+        except OSError as error:
+            return f"{self._storage.where(snapshot.step)}: {error}"
+        self._faults.reach("save", snapshot.step)
         return None
 
-    def digest(self) -> str:
-        """A hash of the newest checkpoint's tensors that is the same however they are sharded."""
-        return shards.digest(self._files(self._whole[0]))
+    def _settle(self, tier: _Tier, failed: bool) -> None:
+        """Every rank has ended its part in this tier's save."""
+        snapshot, job, tier.pending, tier.job = tier.pending, tier.job, None, None
+        if not snapshot or not job:
+            return
+        outcome = job.result()
+        if tier.pace:
+            # A thread's CPU time counts in full, as it does where training fills every core.
+            tier.pace.measured(self._stall_s + outcome.cpu_s, time.monotonic() - tier.began)
+        if tier is self._disk:
+            self._publish(snapshot, outcome.problem)
+        elif outcome.problem and outcome.problem != tier.last_problem:
+            self._run.warn(f"step {snapshot.step} missed the {tier.name} tier: {outcome.problem}")
+            tier.last_problem = outcome.problem
+        elif self._in_ram and not failed:
+            tier.safe = snapshot
+            if self._peers and tier is self._peer:
+                self._peers.rotate()
+            if self._group.leads_node and (tier is self._peer or not self._peers):
+                self._ram.drop(self._resumed.slots)
+                self._resumed.slots = set()
+            if self._group.rank == 0:
+                self._run.log_event("checkpoint", step=snapshot.step, tier=tier.name)
 
-    def _files(self, manifest: Manifest) -> list[Path]:
-        return [self._storage.folder(manifest.step) / file.name for file in manifest.files]
+    def _publish(self, snapshot: Snapshot, problem: str | None) -> None:
+        label = snapshot.label
+        assert label
+        files, problems = zip(*self._group.gather((vars(label.files[0]), problem)), strict=True)
+        self._flushed_step = snapshot.step
+        if self._group.rank == 0:
+            manifest = Manifest(
+                generation=label.generation,
+                step=label.step,
+                decisions=label.decisions,
+                values=label.values,
+                files=[ShardFile(**file) for file in files],
+                run_id=self._run_id,
+                tensors=self._camera.tensors,
+                milestone=self._is_milestone(label.step),
+            )
+            problem = next(filter(None, problems), None)
+            # On the flushing thread, so that a slow commit holds the next flush back.
+            self._publishing = self._disk.thread.submit(self._archive.publish, manifest, problem)
+
+    def _drain(self) -> str | None:
+        """Wait for all that is under way. Returns what the last save to storage ran into."""
+        for tier in self._tiers:
+            if tier.job:
+                self._settle(tier, any(self._group.gather(tier.job.result().problem)))
+        return self._group.lead(lambda: self._publishing.result() if self._publishing else None)

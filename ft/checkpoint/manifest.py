@@ -1,18 +1,22 @@
-"""The manifest. A checkpoint exists once this file does, and consists of what it lists."""
+"""What vouches for shard files: a manifest in storage, a label in RAM.
+
+Each is written after the bytes that it describes, and carries a checksum of itself.
+"""
 
 import json
 import re
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import xxhash
 
+from ft.checkpoint.shards import Buffer
+from ft.checkpoint.state import Description
 from ft.errors import InputError
 
 FORMAT = 1
 NAME = "manifest.json"
-SHARD_NAME = re.compile(r"rank-\d+-gen-\d+\.safetensors")  # so never a path that leads elsewhere
+SHARD_NAME = re.compile(r"rank-\d+-gen-(\d+)\.safetensors")  # so never a path that leads elsewhere
 
 
 class Damaged(Exception):
@@ -26,43 +30,35 @@ class ShardFile:
     xxh3_128: str
 
     @classmethod
-    def of(cls, path: Path) -> "ShardFile":
-        checksum = xxhash.xxh3_128()
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                checksum.update(chunk)
-            return cls(path.name, file.tell(), checksum.hexdigest())
+    def of(cls, content: Buffer, rank: int, generation: int) -> Self:
+        # With the generation in its name, a superseded writer cannot overwrite its successor's.
+        name = f"rank-{rank:05d}-gen-{generation:06d}.safetensors"
+        return cls(name, len(content), xxhash.xxh3_128_hexdigest(content))
 
-    def problem(self, folder: Path) -> str | None:
-        path = folder / self.name
-        try:
-            found = ShardFile.of(path)
-        except OSError as error:
-            return f"{path}: {error.strerror}"
-        if found.size != self.size:
-            return f"{path} has {found.size} bytes, not {self.size}"
-        return None if found == self else f"{path} fails its checksum"
+    def verify(self, content: Buffer, where: object) -> None:
+        if len(content) != self.size:
+            raise Damaged(f"{where} has {len(content)} bytes, not {self.size}")
+        if xxhash.xxh3_128_hexdigest(content) != self.xxh3_128:
+            raise Damaged(f"{where} fails its checksum")
 
 
 @dataclass(frozen=True)
-class Manifest:
-    run_id: str
+class _Record:
     generation: int
     step: int
     decisions: list[dict[str, Any]]  # those that the state embodies
     values: dict[str, Any]  # the state that is not tensors
-    tensors: dict[str, dict[str, Any]]  # the shape and dtype of each whole tensor
-    files: list[ShardFile]  # in rank order
+    files: list[ShardFile]
 
     def to_json(self) -> str:
-        body = {"format": FORMAT, **asdict(self)}
-        return json.dumps({**body, "checksum": _checksum(body)})
+        body = {"format": FORMAT, **vars(self), "files": [vars(file) for file in self.files]}
+        return json.dumps({**body, "checksum": checksum(body)})
 
     @classmethod
-    def from_json(cls, text: str | bytes, where: object = NAME) -> "Manifest":
+    def from_json(cls, text: str | bytes | bytearray, where: object = NAME) -> Self:
         try:
             body = json.loads(text)
-            if body.pop("checksum") != _checksum(body):
+            if body.pop("checksum") != checksum(body):
                 raise Damaged(f"{where} fails its checksum")
             # Only now, or a flipped bit in the version would pass for a later release's work.
             if (version := body.pop("format")) != FORMAT:
@@ -72,13 +68,27 @@ class Manifest:
                 raise Damaged(f"{where} lists a file that is no shard of its folder")
             return cls(**body, files=files)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise Damaged(f"{where} is not a whole manifest") from error
+            raise Damaged(f"{where} is cut short or garbled") from error
 
 
-def shard_name(rank: int, generation: int) -> str:
-    # With the generation in it, a superseded writer cannot overwrite its successor's file.
-    return f"rank-{rank:05d}-gen-{generation:06d}.safetensors"
+@dataclass(frozen=True)
+class Manifest(_Record):
+    """Describes a whole checkpoint. Its files are in rank order."""
+
+    run_id: str
+    tensors: Description
+    milestone: bool
 
 
-def _checksum(body: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())
+@dataclass(frozen=True)
+class Label(_Record):
+    """Describes one rank's shard. A snapshot in RAM exists while all its ranks' labels do."""
+
+    token: str  # the generation's, which a copy of the run folder does not share for long
+    rank: int
+    world_size: int
+    layout: str  # a checksum of the tensors' description, which is too long to repeat
+
+
+def checksum(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 
 class Stateful(Protocol):
@@ -13,16 +14,27 @@ class Stateful(Protocol):
 
 
 Parts = Mapping[str, Stateful]
+Description = dict[str, dict[str, Any]]  # of each whole tensor: shape, dtype, and whether sharded
 
 
 class State:
-    """The present state of some named parts, under dotted names such as `model.wte.weight`."""
+    """The present state of some named parts, under dotted names such as `model.wte.weight`.
+
+    A DTensor is sharded by rows, and may change only in the optimizer's step. Any other tensor,
+    and any value, is the same on every rank.
+    """
 
     def __init__(self, parts: Parts) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.values: dict[str, Any] = {}
         self._parts = parts
-        self._dicts = {name: part.state_dict() for name, part in parts.items()}
+        self._dicts = {
+            # Detaching each DTensor would take longer than the rest of a small snapshot.
+            name: part.state_dict(keep_vars=True)
+            if isinstance(part, nn.Module)
+            else part.state_dict()
+            for name, part in parts.items()
+        }
         self._places: dict[str, tuple[dict[str, Any], str]] = {}
         self._collect(self._dicts, "")
 
@@ -37,9 +49,13 @@ class State:
                 self.values[name] = value
                 self._places[name] = (node, key)
 
-    def describe(self) -> dict[str, dict[str, Any]]:
+    def describe(self) -> Description:
         return {
-            name: {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
+            name: {
+                "shape": list(tensor.shape),
+                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "sharded": isinstance(tensor, DTensor),
+            }
             for name, tensor in self.tensors.items()
         }
 

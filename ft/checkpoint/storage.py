@@ -1,99 +1,180 @@
-"""The folder of a run's checkpoints: what is in it, adding to it, and deleting from it."""
+"""The storage tier. A checkpoint exists once its manifest does, and is what the manifest lists."""
 
-import contextlib
+import functools
+import os
 import re
-import tempfile
-from collections.abc import Collection
-from pathlib import Path
+import time
+import uuid
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Self, TypeVar
 
-from ft import durable
+from ft.checkpoint import shards
+from ft.checkpoint.backends import S3, Backend, Folder
 from ft.checkpoint.config import CheckpointConfig
-from ft.checkpoint.manifest import NAME, SHARD_NAME, Damaged, Manifest
+from ft.checkpoint.manifest import NAME, SHARD_NAME, Damaged, Manifest, ShardFile
 from ft.errors import InputError
 from ft.rundir import RunDir
 from ft.timeline import Timeline
 
+T = TypeVar("T")
+
+RETRY_AFTER_S = (0.1, 0.5, 2.5)
+_OURS = re.compile(rf"\.?(?:{SHARD_NAME.pattern}|{re.escape(NAME)})(?:\.\w+\.partial)?")
+
+
+@dataclass
+class Entry:
+    """A step's folder. With neither a manifest nor a problem, its save is not complete."""
+
+    step: int
+    names: list[str]
+    manifest: Manifest | None = None
+    problem: str | None = None
+
 
 class Storage:
-    def __init__(self, config: CheckpointConfig, run: RunDir) -> None:
-        self.path = Path(config.dir).expanduser() if config.dir else run.path / "checkpoints"
-        self._run = run
+    def __init__(self, root: str) -> None:
+        remote = root.startswith("s3://")
+        self.root = root.rstrip("/") if remote else os.path.abspath(os.path.expanduser(root))  # noqa: PTH100, PTH111
+        self._backend: Backend = S3(self.root) if remote else Folder(self.root)
+        self._milestones: dict[int, Manifest] = {}  # they pile up, and never change
+
+    @classmethod
+    def of(cls, config: CheckpointConfig, run: RunDir) -> Self:
+        return cls(config.dir or str(run.path / "checkpoints"))
+
+    @classmethod
+    def last_used_by(cls, run: RunDir) -> Self:
+        saves = [event for event in run.events("checkpoint") if event["tier"] == "disk"]
+        folder = saves[-1].get("dir") if saves else run.first_config()["checkpoint"]["dir"]
+        return cls.of(CheckpointConfig(dir=folder), run)
+
+    def where(self, step: int, name: str = "") -> str:
+        return f"{self.root}/{_path(step, name)}".rstrip("/")
 
     def check_writable(self) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
+            self._backend.write(probe := f".probe-{uuid.uuid4().hex}", bytearray(1))
+            self._backend.delete(probe)
         except OSError as error:
-            problem = f"cannot write to checkpoint.dir={self.path}: {error.strerror}"
-            raise InputError(problem) from error
+            raise InputError(f"cannot write to checkpoint.dir={self.root}: {error}") from error
 
-    def folder(self, step: int) -> Path:
-        return self.path / f"step-{step:08d}"
+    # Reading
 
-    def steps(self) -> list[int]:
-        """Every step that has a folder, whole or not, newest first."""
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("step-*"))
-        return sorted((int(name[1]) for name in names if name), reverse=True)
+    def entries(self) -> list[Entry]:
+        """Every step that has files of ours, newest first. No other file is ever listed."""
+        found: dict[int, Entry] = {}
+        for path in _retrying(self._backend.names):
+            if match := re.fullmatch(rf"step-(\d{{8,}})/({_OURS.pattern})", path):
+                found.setdefault(step := int(match[1]), Entry(step, [])).names.append(match[2])
+        for entry in found.values():
+            if NAME in entry.names:
+                try:
+                    entry.manifest = self.manifest(entry.step)
+                except Damaged as error:
+                    entry.problem = str(error)
+        return [found[step] for step in sorted(found, reverse=True)]
+
+    def survey(self, run: RunDir, timeline: Timeline) -> list[Entry]:
+        """The checkpoints of a run's current timeline, and those too damaged to tell."""
+        run_id, surveyed = run.environment()["run_id"], []
+        once_whole = {e["step"] for e in run.events("checkpoint") if e["tier"] == "disk"}
+        for entry in self.entries():
+            if not (manifest := entry.manifest):
+                if entry.step in once_whole and not entry.problem:
+                    entry.problem = f"{self.where(entry.step, NAME)} is missing"
+                if entry.problem:
+                    surveyed.append(entry)
+            elif manifest.run_id != run_id:
+                raise InputError(
+                    f"{self.where(entry.step)} is another run's; choose another checkpoint.dir"
+                )
+            elif timeline.admits(entry.step, manifest.decisions, self.where(entry.step)):
+                surveyed.append(entry)
+        return surveyed
 
     def manifest(self, step: int) -> Manifest:
-        path = self.folder(step) / NAME
-        try:
-            manifest = Manifest.from_json(path.read_bytes(), path)
-        except OSError as error:
-            raise Damaged(f"{path}: {error.strerror}") from error
+        where = self.where(step, NAME)
+        manifest = self._milestones.get(step) or Manifest.from_json(self._read(step, NAME), where)
         if manifest.step != step:
-            raise Damaged(f"{path} is that of step {manifest.step}")
+            raise Damaged(f"{where} is that of step {manifest.step}")
+        if manifest.milestone:
+            self._milestones[step] = manifest
         return manifest
 
-    def survey(self, timeline: Timeline) -> tuple[list[Manifest], list[str]]:
-        """The manifests of the current timeline, newest first, and what is wrong with others."""
-        run_id = self._run.environment()["run_id"]
-        once_whole = {event["step"] for event in self._run.events("checkpoint")}
-        manifests, problems = [], []
-        for step in self.steps():
-            if not (self.folder(step) / NAME).exists() and step not in once_whole:
-                continue  # a save that was cut short
-            try:
-                manifest = self.manifest(step)
-            except Damaged as error:
-                problems.append(str(error))
-                continue
-            if manifest.run_id != run_id:
-                raise InputError(
-                    f"{self.folder(step)} belongs to another run; choose another checkpoint.dir"
-                )
-            if any(row not in timeline.decisions + timeline.ignored for row in manifest.decisions):
-                raise InputError(
-                    f"{self.folder(step)} embodies a decision that {self._run.decisions_file} "
-                    "lacks. Its manifest has the rows to put back"
-                )
-            if manifest.decisions == timeline.in_force(step):
-                manifests.append(manifest)
-        return manifests, problems
+    def read(self, step: int, file: ShardFile) -> bytearray:
+        content = self._read(step, file.name)
+        file.verify(content, self.where(step, file.name))
+        return content
+
+    def _read(self, step: int, name: str) -> bytearray:
+        try:
+            return _retrying(lambda: self._backend.read(_path(step, name)))
+        except FileNotFoundError as error:
+            raise Damaged(f"{self.where(step, name)} is missing") from error
+        except OSError as error:
+            raise Damaged(f"{self.where(step, name)} cannot be read: {error}") from error
 
     def problem(self, manifest: Manifest) -> str | None:
-        problems = (file.problem(self.folder(manifest.step)) for file in manifest.files)
-        return next(filter(None, problems), None)
+        try:
+            for file in manifest.files:
+                self.read(manifest.step, file)
+        except Damaged as error:
+            return str(error)
+        return None
+
+    def digest(self, step: int) -> str:
+        return shards.digest(self.read(step, file) for file in self.manifest(step).files)
+
+    # Writing
+
+    def write(self, step: int, file: ShardFile, content: shards.Buffer) -> None:
+        _retrying(lambda: self._backend.write(_path(step, file.name), content))
 
     def commit(self, manifest: Manifest) -> None:
-        """Make a checkpoint of shards that are already on the device."""
-        folder = self.folder(manifest.step)
-        # This step is being made again, so an earlier attempt at it was cut short, damaged or
-        # abandoned. Its shards must go: DCP's reader would take them for part of ours.
-        self._delete_files(folder, but={file.name for file in manifest.files})
-        durable.sync(folder)
-        durable.sync(self.path)
-        durable.write(folder / NAME, manifest.to_json().encode(), exclusive=True)
+        """Make a checkpoint of shards that every rank has written."""
+        step, text = manifest.step, bytearray(manifest.to_json().encode())
+        # An earlier attempt at this step was cut short, damaged or abandoned. Its shards must go,
+        # or DCP's reader would take them for part of ours.
+        for entry in self.entries():
+            if entry.step == step:
+                if (old := entry.manifest) and old.run_id != manifest.run_id:
+                    raise FileExistsError(f"{self.where(step)} belongs to another run")
+                self.delete(entry, manifest.generation, but=[file.name for file in manifest.files])
 
-    def delete(self, step: int) -> None:
-        # The folder may hold something of the user's, or be stuck. Neither should end the run.
-        with contextlib.suppress(OSError):
-            self._delete_files(self.folder(step))
-            self.folder(step).rmdir()
+        def publish() -> None:
+            try:
+                self._backend.write(_path(step, NAME), text, exclusive=True)
+            except FileExistsError:
+                # Ours, if an earlier try got through and only its answer was lost.
+                if self._backend.read(_path(step, NAME)) != text:
+                    raise
 
-    def _delete_files(self, folder: Path, but: Collection[str] = ()) -> None:
-        (folder / NAME).unlink(missing_ok=True)  # first, so that it never lists what is gone
-        for path in folder.glob("*"):
-            ours = SHARD_NAME.fullmatch(path.name) or path.name.startswith(f".{NAME}.")
-            if ours and path.name not in but:
-                path.unlink()
+        _retrying(publish)
+
+    def delete(self, entry: Entry, generation: int, but: Collection[str] = ()) -> None:
+        """Delete a step's files, but none that a generation after `generation` wrote."""
+        if entry.manifest and entry.manifest.generation > generation:
+            return
+        self._milestones.pop(entry.step, None)
+        # The manifest goes first, so that it never lists what is gone.
+        for name in sorted(entry.names, key=lambda name: name != NAME):
+            ours = _OURS.fullmatch(name)
+            if ours and int(ours[1] or 0) <= generation and name not in but:
+                _retrying(functools.partial(self._backend.delete, _path(entry.step, name)))
+
+
+def _path(step: int, name: str) -> str:
+    return f"step-{step:08d}/{name}"
+
+
+def _retrying(action: Callable[[], T]) -> T:
+    for delay in RETRY_AFTER_S:
+        try:
+            return action()
+        except (FileNotFoundError, FileExistsError, NotADirectoryError):
+            raise  # these are answers, not failures
+        except OSError:
+            time.sleep(delay)
+    return action()

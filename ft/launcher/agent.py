@@ -9,8 +9,11 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
@@ -24,83 +27,97 @@ from torch.distributed.elastic.agent.server import (
     WorkerState,
 )
 from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import RendezvousHandler
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
-from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 
-from ft import jsonl
 from ft.errors import Exit, Fatal, InputError
-from ft.launcher import worker
+from ft.launcher import rendezvous, worker
 from ft.launcher.child import Child
+from ft.launcher.config import LaunchConfig
+from ft.launcher.progress import Progress
 from ft.rundir import RunDir
 from ft.stop import StopRequest
 
-LOOPBACK = "127.0.0.1"
 _POLL_S = 0.1  # for signals; a worker's death ends the wait at once
 _BLAME_S = 5.0  # how long a broken collective may wait for its cause to show
-
-
-@dataclass
-class LaunchConfig:
-    nproc: int | None = None  # ranks; by default one for each GPU, or two on the CPU
-    node: str | None = None  # this node's name in the logs; by default the host name
-    max_restarts: int = 8  # in a row, with no new step or checkpoint between them
-    timeout: float = 600.0  # seconds that a collective may wait before it counts as a failure
-    grace: float = 60.0  # seconds that a stopping job gets to save
 
 
 def launch(
     config: LaunchConfig, nproc: int, run: RunDir, work: Callable[..., int], *args: Any
 ) -> Exit:
     """Run `work(*args)` on `nproc` ranks, and start them all again whenever one fails."""
-    rendezvous = _rendezvous()
+    addr, interface = rendezvous.address(config)
+    handler = rendezvous.handler(config, run, addr)
     spec = WorkerSpec(
         role="trainer",
         local_world_size=nproc,
         entrypoint=work,
         args=args,
-        rdzv_handler=rendezvous,
+        rdzv_handler=handler,
+        local_addr=addr,
         max_restarts=sys.maxsize,  # torchelastic's count never refills, so we keep our own
         monitor_interval=1e-3,
     )
     try:
         with contextlib.closing(StopRequest()) as stop:
-            return Exit(_Agent(spec, config, run, stop).run().return_values[0])
+            _Agent(spec, config, run, stop, interface).run()
+    except _Ended as end:
+        return end.status
     finally:
-        rendezvous.shutdown()
+        if config.node_range()[1] == 1:  # this closes it for every node, and for good
+            handler.shutdown()
+    raise Fatal("the rendezvous was closed")
 
 
-def _rendezvous() -> RendezvousHandler:
-    # Otherwise it opens a store on every interface, and reuses it with its stale keys.
-    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    store = dist.HashStore()
-    backend = C10dRendezvousBackend(store, "ftgpt")
-    return DynamicRendezvousHandler.from_backend("ftgpt", store, backend, 1, 1, LOOPBACK)
+@dataclass
+class _Ended(Exception):
+    """Leaves torchelastic's loop, whose own way out waits for every node, dead ones included."""
+
+    status: Exit
 
 
 class _Agent(SimpleElasticAgent):
     def __init__(
-        self, spec: WorkerSpec, config: LaunchConfig, run: RunDir, stop: StopRequest
+        self, spec: WorkerSpec, config: LaunchConfig, run: RunDir, stop: StopRequest, interface: str
     ) -> None:
         super().__init__(spec)
         self._config = config
         self._run = run
-        self._budget = _RestartBudget(run, config.max_restarts)
         self._stop = stop
+        self._interface = interface
+        self._progress = Progress(run, config.max_restarts)
         self._children: dict[int, Child] = {}  # by rank
         self._reports: dict[int, dict[str, Any] | None] = {}  # None for one that died
 
+    def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        # On a thread, since it blocks through signals, and at a torn file through its timeout.
+        outcome: Future[None] = Future()
+        threading.Thread(target=self._join, args=(worker_group, outcome), daemon=True).start()
+        deadline = time.monotonic() + self._config.timeout
+        while not futures.wait([outcome], _POLL_S).done:
+            self._leave_if_over()
+            if self._stop:
+                raise _Ended(Exit.STOPPED)
+            if time.monotonic() > deadline:
+                self._run.warn(f"too few nodes for launch.nnodes={self._config.nnodes}; stopping")
+                raise _Ended(Exit.STOPPED)
+        outcome.result()
+
+    def _join(self, worker_group: WorkerGroup, outcome: Future[None]) -> None:
+        while not outcome.done():
+            try:
+                super()._rendezvous(worker_group)
+                assert worker_group.store and worker_group.spec.local_addr
+                if worker_group.group_rank == 0:
+                    self._workers_store = rendezvous.open_store(worker_group.spec.local_addr)
+                    worker_group.store.set("port", str(self._workers_store.port))
+                worker_group.master_port = int(worker_group.store.get("port"))
+                outcome.set_result(None)
+            except (dist.DistStoreError, RendezvousTimeoutError):
+                continue  # a node died while the group was forming
+            except Exception as error:
+                outcome.set_exception(Fatal(f"the nodes cannot form a group: {error!r}"))
+
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        # A fresh store for each generation. Given no socket, it would listen on every interface.
-        listener = socket.create_server((LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        self._workers_store = dist.TCPStore(
-            LOOPBACK,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
         self._reports = {}
         spec = worker_group.spec
         for member in worker_group.workers:
@@ -109,10 +126,13 @@ class _Agent(SimpleElasticAgent):
                 "WORLD_SIZE": str(member.world_size),
                 "LOCAL_RANK": str(member.local_rank),
                 "LOCAL_WORLD_SIZE": str(spec.local_world_size),
-                "MASTER_ADDR": LOOPBACK,
-                "MASTER_PORT": str(port),
+                "GROUP_RANK": str(worker_group.group_rank),
+                "MASTER_ADDR": str(worker_group.master_addr),
+                "MASTER_PORT": str(worker_group.master_port),
                 "TORCHELASTIC_USE_AGENT_STORE": "True",
             }
+            for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+                env[variable] = os.environ.get(variable, self._interface)
             log = self._run.log_file(f"rank-{member.global_rank}")
             arguments = (spec.entrypoint, spec.args)
             self._children[member.global_rank] = Child(worker.main, arguments, log, **env)
@@ -120,43 +140,48 @@ class _Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._listen(_POLL_S)
-        reports = [report for report in self._reports.values() if report]
+        reports = list(filter(None, self._reports.values()))
         for report in reports:
             if "fatal" in report:
                 raise (InputError if report["status"] == Exit.BAD_INPUT else Fatal)(report["fatal"])
-        # Rank 0 writes the last event, so once it is done, no other rank's death matters.
-        if "status" in (leader := self._reports.get(0) or {}):
-            return self._ended(leader["status"])
-        if any(report is None or "error" in report for report in self._reports.values()):
-            self._record_failure()
-            return self._stopped_early() if self._stop else RunResult(WorkerState.FAILED)
+        statuses = [report["status"] for report in reports if "status" in report]
+        if len(statuses) == len(self._children):
+            raise _Ended(Exit(statuses[0]))
+        if failed := len(statuses) < len(self._reports):
+            self._leave_if_over()
+            self._record_failure(worker_group)
         if self._stop.since:
-            if (
-                self._stop.interrupts > 1
-                or time.monotonic() > self._stop.since + self._config.grace
-            ):
-                return self._stopped_early()
+            impatient = self._stop.interrupts > 1
+            if failed or impatient or time.monotonic() > self._stop.since + self._config.grace:
+                self._run.warn("stopped without a last save; the same command resumes the run")
+                raise _Ended(Exit.STOPPED)
             for child in self._children.values():
                 child.signal(signal.SIGTERM)
-        return RunResult(WorkerState.HEALTHY)
+        return RunResult(WorkerState.FAILED if failed else WorkerState.HEALTHY)
+
+    def _leave_if_over(self) -> None:
+        """A run that has ended must not be failed, or started again, by its ranks' last gasps."""
+        if (status := self._progress.ending()) is not None:
+            raise _Ended(status)
 
     def _listen(self, timeout_s: float) -> None:
         silent = {r: child for r, child in self._children.items() if r not in self._reports}
         ready = wait([child.connection for child in silent.values()], timeout_s)
         self._reports |= {r: c.receive() for r, c in silent.items() if c.connection in ready}
 
-    def _record_failure(self) -> None:
-        rank, cause = self._find_culprit()
-        log = self._run.log_file(f"rank-{rank}")
-        node, pid = self._config.node or socket.gethostname(), self._children[rank].pid
-        self._run.log_event("failure", rank=rank, node=node, pid=pid, cause=cause, log=str(log))
-        if not self._stop and not self._budget.spend():
-            raise Fatal(
-                f"gave up after {self._config.max_restarts} restarts with no progress: "
-                f"rank {rank} {cause} (see {log})"
-            )
+    def _record_failure(self, worker_group: WorkerGroup) -> None:
+        problem = "ranks on another node keep failing"
+        if culprit := self._find_culprit(worker_group):
+            rank, cause = culprit
+            log, pid = self._run.log_file(f"rank-{rank}"), self._children[rank].pid
+            node = self._config.node or socket.gethostname()
+            self._run.log_event("failure", rank=rank, node=node, pid=pid, cause=cause, log=str(log))
+            problem = f"rank {rank} {cause} (see {log})"
+        if not self._stop and not self._progress.spend_restart():
+            restarts = self._config.max_restarts
+            raise Fatal(f"gave up after {restarts} restarts with no progress: {problem}")
 
-    def _find_culprit(self) -> tuple[int, str]:
+    def _find_culprit(self, worker_group: WorkerGroup) -> tuple[int, str] | None:
         """The ranks that see a collective break are witnesses, and may speak up first."""
         deadline = time.monotonic() + _BLAME_S
         while True:
@@ -166,19 +191,17 @@ class _Agent(SimpleElasticAgent):
                 if "error" in report and not report["in_collective"]:
                     return rank, f"raised {report['error']}"
             silent = self._children.keys() - self._reports.keys()
-            if not silent:
-                errors = {r: e["error"] for r, e in self._reports.items() if e and "error" in e}
-                return next((rank, f"raised {error}") for rank, error in errors.items())
-            if time.monotonic() > deadline:
-                return min(silent), "kept the other ranks waiting"
+            others_restart = worker_group.spec.rdzv_handler.num_nodes_waiting()
+            if not silent or others_restart or time.monotonic() > deadline:
+                break
             self._listen(_POLL_S)
-
-    def _stopped_early(self) -> RunResult:
-        self._run.warn("stopped without a last save; the same command resumes from the one before")
-        return self._ended(Exit.STOPPED)
-
-    def _ended(self, status: int) -> RunResult:
-        return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(self._children, status))
+        if worker_group.group_world_size != 1:
+            return None  # the culprit's own launcher names it
+        if silent:
+            return min(silent), "kept the other ranks waiting"
+        return next(
+            (r, f"raised {e['error']}") for r, e in self._reports.items() if e and "error" in e
+        )
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
         self._shutdown()
@@ -193,20 +216,3 @@ class _Agent(SimpleElasticAgent):
     def _construct_event(self, *_: Any, **__: Any) -> Event:
         # torchelastic's own events go nowhere, and each would look this host up in DNS.
         return Event("unused", EventSource.AGENT)
-
-
-class _RestartBudget:
-    """Tells a run that meets many faults, and gets on, from one that fails at the same place."""
-
-    def __init__(self, run: RunDir, restarts: int) -> None:
-        self._logs = [jsonl.Follower(f, from_end=True) for f in (run.metrics_file, run.events_file)]
-        self._restarts = self._left = restarts
-        self._furthest = {"step": 0, "checkpoint": 0}
-
-    def spend(self) -> bool:
-        for row in (row for log in self._logs for row in log.read()):
-            kind = row.get("event", "step")
-            if kind in self._furthest and row["step"] > self._furthest[kind]:
-                self._furthest[kind], self._left = row["step"], self._restarts
-        self._left -= 1
-        return self._left >= 0

@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ft import stop
 
 # The first optimizer, and the switch to deterministic kernels, would import these in each worker.
@@ -47,6 +49,11 @@ class Child:
             self._process.start()
         assert self._process.pid
         self.pid = self._process.pid
+        # multiprocessing takes us for dead if the fork server is. psutil looks at the process
+        # itself, and will not signal another that has got its id.
+        self._handle = None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._handle = psutil.Process(self.pid)
 
     def receive(self) -> Any:
         """The child's next message, or None if it has died."""
@@ -56,9 +63,9 @@ class Child:
             return None
 
     def signal(self, number: int) -> None:
-        if self._process.is_alive():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+        if self._handle:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._handle.send_signal(number)
 
     def how_it_died(self) -> str:
         self._process.join(_EXIT_TIMEOUT_S)

@@ -42,8 +42,17 @@ def torchrun_rank() -> int | None:
     return int(os.environ["RANK"]) if dist.is_torchelastic_launched() else None
 
 
-def exit_at_once(status: int) -> NoReturn:
-    """Skip the interpreter's clean-up, in which gloo's threads now and then abort the process."""
+def exit_at_once(main: Callable[[], int]) -> NoReturn:
+    """Run `main`, and skip the interpreter's clean-up.
+
+    In it, gloo's threads now and then abort the process, and a thread that waits for a dead peer
+    would be waited for.
+    """
+    try:
+        status = main()
+    except Exception:
+        traceback.print_exc()
+        status = 1
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

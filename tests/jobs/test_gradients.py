@@ -4,13 +4,11 @@ import math
 
 import pytest
 import torch
-from support import on_ranks
+from support import on_ranks, resume
 from torch import nn
 
 import ft
 import gpt
-from ft.checkpoint import shards
-from ft.checkpoint.state import State
 from ft.norm import global_norm
 
 COUNT = 5
@@ -105,25 +103,24 @@ def test_gradients_and_updates_match_a_plain_loop(ranks, make, settings):
 
 
 def train_awkward(group, folder, steps):
-    """Make the steps from the files of the step before, and leave files for the next."""
+    """Resume, make the steps, and save."""
     model, gradients = sharded(Awkward, group)
     optimizer = ft.Optimizer(model, ft.OptimConfig())
-    parts = {"model": model, "optim": optimizer}
-    shards.read(sorted(folder.glob(f"{steps[0] - 1}-*")), State(parts).tensors)
+    config = ft.CheckpointConfig(memory_every=0)
+    checkpoints = resume(group, folder, config, {"model": model, "optim": optimizer})[1]
     for step in steps:
         for number in gradients.micro_batches(COUNT):
             gradients.add(loss_of(model, step, number))
         optimizer.step(0.01, optimizer.grad_norm())
-    shards.write(folder / f"{steps[-1]}-{group.rank}", State(parts).tensors, group.rank)
-    return model.head.weight is model.embedding.weight
+    checkpoints.finish(steps[-1])
+    assert model.head.weight is model.embedding.weight
+    return checkpoints.digest(steps[-1])
 
 
 def test_tied_weights_and_empty_shards_through_2_4_3_and_1_ranks(tmp_path):
     for step, ranks in enumerate([2, 4, 3, 1], start=1):
-        assert all(on_ranks(ranks, train_awkward, tmp_path, [step]))
-    (calm := tmp_path / "calm").mkdir()
-    on_ranks(1, train_awkward, calm, [1, 2, 3, 4])
-    assert (tmp_path / "4-0").read_bytes() == (calm / "4-0").read_bytes()
+        digests = on_ranks(ranks, train_awkward, tmp_path / "run", [step])
+    assert digests == on_ranks(1, train_awkward, tmp_path / "calm", [1, 2, 3, 4])
 
 
 def poison_the_idle_slot(group):

@@ -1,27 +1,14 @@
 """The real command, hurt from outside. An injected hang holds it still for the blow."""
 
 import ipaddress
-import os
-import shutil
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, TRAIN, field, inject
+from support import FTGPT, ROOT, field, inject, private_namespace
 
 from ft import harness
-
-
-@pytest.fixture
-def start(small, tmp_path):
-    def start(*overrides, command=TRAIN, **popen):
-        folder = tmp_path / "run"
-        return harness.Job([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
-
-    return start
 
 
 def test_sigkill_of_three_workers(start, reference):
@@ -79,7 +66,8 @@ def test_a_signal_saves_and_stops(start, run, target):
     with start(*endless) as job:
         job.wait_for("checkpoint")
         if target == "launcher":
-            job.process.terminate()
+            psutil.Process(job.wait_for("start")["workers"][0]["pid"]).parent().kill()
+            job.process.send_signal(signal.SIGHUP)  # it must get through without the fork server
         else:
             job.signal_all(signal.SIGINT)  # as Ctrl-C does
         assert job.wait() == 75, job.output()
@@ -103,12 +91,10 @@ def test_a_stuck_job_stops_when_its_grace_is_over(start):
 
 def test_torchrun_restarts_a_killed_worker(start, reference):
     # torchrun's own store listens on every interface, so it gets a network of its own.
-    isolate = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
-    if not shutil.which("unshare") or subprocess.run([*isolate, "ip", "link"]).returncode:
-        pytest.skip("needs unshare, ip and the right to make a network namespace")
+    isolate = private_namespace("--net", "ip link set lo up")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     options = ["--max-restarts=1", "--master-addr=127.0.0.1", str(ROOT / "train.py")]
-    command = [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "-", *torchrun, *options]
+    command = [*isolate, *torchrun, *options]
     with start(inject(("kill", 1, 5)), command=command) as job:
         assert job.wait() == 0, job.output()
         assert "finished at step 12" in job.output()
@@ -120,8 +106,6 @@ def test_torchrun_restarts_a_killed_worker(start, reference):
 def test_the_ftgpt_command_ignores_modules_in_the_current_folder(start, reference, tmp_path):
     for name in "train.py", "data.py", "ft.py":
         (tmp_path / name).write_text("raise SystemExit('the wrong module')")
-    with start(
-        command=[str(Path(sys.executable).with_name("ftgpt")), "train"], cwd=tmp_path
-    ) as job:
+    with start(command=[FTGPT, "train"], cwd=tmp_path) as job:
         assert job.wait() == 0, job.output()
     assert harness.first_difference(reference, job.run.path) is None

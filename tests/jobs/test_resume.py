@@ -72,7 +72,8 @@ def test_steps_that_are_run_again_follow_the_decisions(run, reference, tmp_path,
 
     hurt = run(*changes, "launch.max_restarts=0", inject(("kill", 0, 14)), status=1).run
     flip_bit(shard(hurt, 12))
-    run(*changes, "launch.nproc=2")
+    output = run(*changes, "launch.nproc=2").output
+    assert "steps up to 12 keep their first settings: " in output
     assert field(hurt, "restore")[:2] == [12, 9]
     assert len(jsonl.read(hurt.decisions_file)) == 1
     assert harness.steps(hurt.path)[11]["lr"] == harness.steps(reference)[11]["lr"]
@@ -103,7 +104,7 @@ def test_all_ranks_fall_back_together_and_save_the_step_again(run, reference, da
     hurt = run(*DIES_AT_8, status=1).run
     DAMAGE[damage](hurt)
     output = run("launch.nproc=2").output
-    assert f"passing over a damaged checkpoint: {folder(hurt, 6)}/" in output
+    assert f"passing over a checkpoint: {folder(hurt, 6)}/" in output
     assert field(hurt, "restore") == [3]
     manifest = json.loads((folder(hurt, 6) / "manifest.json").read_text())
     listed = {file["name"] for file in manifest["files"]}
@@ -116,7 +117,8 @@ def test_never_starts_again_from_step_0_in_silence(run, reference):
     flip_bit(shard(hurt, 6))
     assert f"no checkpoint is usable: {shard(hurt, 6)} fails" in run(status=1).output
     shutil.rmtree(hurt.path / "checkpoints")
-    assert "starting at step 0" in run().output
+    assert "is empty, but step 6 was saved" in run(status=1).output
+    assert "starting again from step 0" in run("checkpoint.start_over=true").output
     assert harness.first_difference(reference, hurt.path) is None
 
 
@@ -157,3 +159,20 @@ def test_another_stack_is_said_once(run):
     assert "torch was 2.0.0" in output
     assert "bits may differ" in output
     assert "bits may differ" not in run("train.steps=13").output
+
+
+def test_forgetting_checkpoint_dir_once_loses_nothing(run, tmp_path):
+    elsewhere = f"checkpoint.dir={tmp_path / 'elsewhere'}"
+    run(elsewhere)
+    assert f"was saved in {tmp_path / 'elsewhere'}" in run("train.steps=13", status=1).output
+    assert field(run(elsewhere, "train.steps=13").run, "restore") == [12]
+
+
+def test_the_records_of_a_run_cannot_be_edited_or_lost_unnoticed(run):
+    begun = run(*DIES_AT_8, status=1).run
+    recorded = begun.config_file.read_text()
+    begun.config_file.write_text(recorded.replace("seed: 0", "seed: 5"))
+    assert "was edited" in run("seed=5", status=2).output
+    begun.config_file.write_text(recorded)
+    begun.metrics_file.unlink()
+    assert field(run().run, "restore") == [6]

@@ -1,16 +1,19 @@
 """What must not change one bit, with nothing failing."""
 
+import dataclasses
 import hashlib
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file, save_file
 from support import field, inject
 
 import ft
 import gpt
 from ft import harness
+from ft.checkpoint import shards
+from ft.checkpoint.manifest import ShardFile
+from ft.checkpoint.storage import Storage
 
 
 @pytest.mark.parametrize("zero", [2, 3])
@@ -81,9 +84,10 @@ def test_native_reduction_resumes_exactly_but_depends_on_the_ranks(run, referenc
 def test_the_comparison_notices_one_bit_of_one_moment(run, reference):
     other = run("launch.nproc=1").run
     (shard,) = other.path.glob("checkpoints/step-00000012/*.safetensors")
-    tensors = load_file(shard)
-    tensors["optim.state.wpe.weight.exp_avg"].view(torch.int32)[0, 0] ^= 1
-    save_file(tensors, shard)
+    content, storage = bytearray(shard.read_bytes()), Storage.last_used_by(other)
+    shards.views(content)["optim.state.wpe.weight.exp_avg"].view(torch.int32)[0, 0] ^= 1
+    storage.write(12, file := ShardFile.of(content, rank=0, generation=1), content)
+    storage.commit(dataclasses.replace(storage.manifest(12), files=[file]))
     found = harness.first_difference(reference, other.path)
     assert found == "the bytes of optim.state.wpe.weight.exp_avg differ"
 

@@ -20,7 +20,7 @@ def test_each_rank_killed_in_turn(run, reference):
     assert logged[:9] == [1, 2, 3, 4, 5, 6, 7, 7, 8]
     lines = [line for line in outcome.output.splitlines() if "SIGKILL" in line]
     assert len(lines) == 3
-    assert lines[1].startswith("rank 1 was killed by SIGKILL; resumed from step 6 in ")
+    assert lines[1].startswith("rank 1 was killed by SIGKILL; resumed from step 6 (disk) in ")
 
 
 def test_resume_before_any_checkpoint_and_around_the_end_of_warm_up(run, reference):

@@ -1,0 +1,37 @@
+"""`ftgpt checkpoints RUN`: list a run's stored checkpoints and verify every byte of them."""
+
+import argparse
+
+from configs import command_line
+from ft import Exit, RunDir
+from ft.checkpoint.storage import Storage
+from ft.timeline import Timeline
+
+
+def list_checkpoints(run: RunDir) -> int:
+    run.environment()  # is it a run at all?
+    storage = Storage.last_used_by(run)
+    current = {entry.step: entry for entry in storage.survey(run, Timeline.read(run))}
+    print(f"{storage.root}\n{'step':>10} {'ranks':>6} {'MB':>10}  state")
+    status = Exit.FINISHED
+    for entry in reversed(storage.entries()):
+        manifest = (entry := current.get(entry.step, entry)).manifest
+        if problem := entry.problem or (manifest and storage.problem(manifest)):
+            state, status = f"damaged: {problem}", Exit.GAVE_UP
+        elif not manifest:
+            state = "incomplete"
+        elif entry.step not in current:
+            state = "abandoned: made with settings that were changed since"
+        else:
+            state = "ok, milestone" if manifest.milestone else "ok"
+        files = manifest.files if manifest else []
+        size = f"{sum(file.size for file in files) / 1e6:,.1f}" if files else "-"
+        print(f"{entry.step:>10} {len(files) or '-':>6} {size:>10}  {state}", flush=True)
+    return status
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Exits with 1 if a checkpoint is damaged.")
+    parser.add_argument("run", help="a run's folder")
+    run = RunDir(parser.parse_args().run)
+    return command_line.status_of(lambda: list_checkpoints(run))
