@@ -20,6 +20,8 @@ from ft.errors import Fatal, InputError
 
 T = TypeVar("T")
 
+STORE_FILE = "FTGPT_STORE_FILE"  # the variable that names a file to meet in, in place of a port
+
 
 @dataclass(frozen=True)
 class Group:
@@ -42,7 +44,12 @@ class Group:
                 os.environ.setdefault(variable, socket.if_indextoname(1))
         own = device.claim(device_type, int(os.environ["LOCAL_RANK"]))
         timeout = timedelta(seconds=timeout_s)
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if file := os.environ.get(STORE_FILE):
+            store: dist.Store = dist.FileStore(file)
+            store.set_timeout(timeout)
+        else:
+            store = next(dist.rendezvous("env://", timeout=timeout))[0]
         if dist.is_torchelastic_launched() and os.environ["GROUP_WORLD_SIZE"] == "1":
             # torchrun keeps its store across restarts, with the addresses of the dead in it.
             # Each agent counts restarts for itself, so the count tells attempts apart on one node.

@@ -30,6 +30,7 @@ from torch.distributed.elastic.events import Event, EventSource
 from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 
 from ft.errors import Exit, Fatal, InputError
+from ft.group import STORE_FILE
 from ft.launcher import rendezvous, worker
 from ft.launcher.child import Child
 from ft.launcher.config import LaunchConfig
@@ -85,6 +86,7 @@ class _Agent(SimpleElasticAgent):
         self._stop = stop
         self._interface = interface
         self._progress = Progress(run, config.max_restarts)
+        self._store_env: dict[str, str] = {}
         self._children: dict[int, Child] = {}  # by rank
         self._reports: dict[int, dict[str, Any] | None] = {}  # None for one that died
 
@@ -106,16 +108,28 @@ class _Agent(SimpleElasticAgent):
         while not outcome.done():
             try:
                 super()._rendezvous(worker_group)
-                assert worker_group.store and worker_group.spec.local_addr
-                if worker_group.group_rank == 0:
-                    self._workers_store = rendezvous.open_store(worker_group.spec.local_addr)
-                    worker_group.store.set("port", str(self._workers_store.port))
-                worker_group.master_port = int(worker_group.store.get("port"))
+                self._store_env = self._open_workers_store(worker_group)
                 outcome.set_result(None)
             except (dist.DistStoreError, RendezvousTimeoutError):
                 continue  # a node died while the group was forming
             except Exception as error:
                 outcome.set_exception(Fatal(f"the nodes cannot form a group: {error!r}"))
+
+    def _open_workers_store(self, worker_group: WorkerGroup) -> dict[str, str]:
+        """A fresh store for this generation, and the variables that lead a worker to it."""
+        if self._config.node_range()[1] == 1:
+            # A TCP store would ask DNS for the name of each client, even on loopback.
+            (file := self._run.path.resolve() / "store").unlink(missing_ok=True)
+            return {STORE_FILE: str(file)}
+        assert worker_group.store and worker_group.spec.local_addr
+        if worker_group.group_rank == 0:
+            self._workers_store = rendezvous.open_store(worker_group.spec.local_addr)
+            worker_group.store.set("port", str(self._workers_store.port))
+        return {
+            "MASTER_ADDR": str(worker_group.master_addr),
+            "MASTER_PORT": worker_group.store.get("port").decode(),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._reports = {}
@@ -127,9 +141,7 @@ class _Agent(SimpleElasticAgent):
                 "LOCAL_RANK": str(member.local_rank),
                 "LOCAL_WORLD_SIZE": str(spec.local_world_size),
                 "GROUP_RANK": str(worker_group.group_rank),
-                "MASTER_ADDR": str(worker_group.master_addr),
-                "MASTER_PORT": str(worker_group.master_port),
-                "TORCHELASTIC_USE_AGENT_STORE": "True",
+                **self._store_env,
             }
             for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
                 env[variable] = os.environ.get(variable, self._interface)

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from support import FTGPT, ROOT, field, inject, private_namespace
+from support import FTGPT, ROOT, TRAIN, field, inject, private_namespace
 
 from ft import harness
 
@@ -101,6 +101,16 @@ def test_torchrun_restarts_a_killed_worker(start, reference):
     assert field(job.run, "start", "world_size") == [2, 2]
     assert field(job.run, "restore") == [3]
     assert harness.first_difference(reference, job.run.path) is None
+
+
+def test_a_default_run_sends_nothing_beyond_loopback(start):
+    # Where there is no route to anywhere, the kernel counts each try, a name look-up's included.
+    count = '"$@" && cat /proc/net/snmp'
+    command = [*private_namespace("--net", "ip link set lo up"), "sh", "-c", count, "-", *TRAIN]
+    with start("wandb.mode=offline", "wandb.timeout=500", command=command) as job:
+        assert job.wait() == 0, job.output()
+        names, values = (s.split() for s in job.output().splitlines() if s.startswith("Ip:"))
+    assert values[names.index("OutNoRoutes")] == "0"
 
 
 def test_the_ftgpt_command_ignores_modules_in_the_current_folder(start, reference, tmp_path):
