@@ -4,10 +4,13 @@ import fcntl
 import json
 import math
 import os
+import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 Row = dict[str, Any]
+
+LOCK_PATIENCE_S = 1.0
 
 
 def append(path: Path, row: Row) -> None:
@@ -15,11 +18,22 @@ def append(path: Path, row: Row) -> None:
     row = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
     line = json.dumps(row).encode() + b"\n"
     with path.open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # appends from two NFS clients overwrite one another
+        _lock(file)
         size = os.fstat(file.fileno()).st_size
         if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
             line = b"\n" + line  # a torn row must not take this one with it
         file.write(line)
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Appends from two NFS clients overwrite one another. But a frozen holder must not stop us."""
+    deadline = time.monotonic() + LOCK_PATIENCE_S
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.001)
+    return None
 
 
 class Follower:

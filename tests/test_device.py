@@ -40,3 +40,11 @@ def test_defaults_without(monkeypatch):
     assert device.peak_flops(device.processor("auto")) is None
     with pytest.raises(InputError, match="no GPU"):
         device.ranks("cuda", None)
+
+
+def test_the_copier_which_stands_on_a_private_call_of_torch():
+    sources = [torch.randn(3, 2), torch.tensor(7), torch.ones(5, dtype=torch.bfloat16)]
+    targets = [torch.zeros_like(source) for source in sources]
+    copier = device.Copier(torch.device("cpu"))
+    copier.copy(targets, sources, copier.mark())
+    assert all(map(torch.equal, targets, sources))

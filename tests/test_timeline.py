@@ -1,3 +1,4 @@
+import fcntl
 import json
 
 import pytest
@@ -74,3 +75,10 @@ def test_a_log_survives_a_tear_at_any_byte(tmp_path):
         assert follower.read() == [{"step": 1}]
         jsonl.append(log, {"step": 3, "loss": float("nan")})
         assert follower.read() == [{"step": 3, "loss": None}]
+
+
+def test_a_frozen_writer_does_not_block_a_log(tmp_path):
+    with (log := tmp_path / "log").open("w") as frozen:
+        fcntl.flock(frozen, fcntl.LOCK_EX)
+        jsonl.append(log, {"step": 1})
+    assert jsonl.read(log) == [{"step": 1}]
