@@ -52,7 +52,8 @@ class Trainer:
             run.log_event("restore", step=checkpoint.step, source=checkpoint.source)
         elif self.group.rank == 0:
             parameters = sum(p.numel() for p in self.model.parameters())
-            run.log_event("initialise", step=0, parameters=parameters)
+            source = run.environment().get("init_from")
+            run.log_event("initialise", step=0, parameters=parameters, init_from=source)
 
     def loss(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         return self.model(*(tokens.to(self.group.device) for tokens in batch))
@@ -150,6 +151,10 @@ def work(cfg: Config, corpus: data.Corpus) -> ft.Exit:
     faults = ft.Injector(cfg.inject, run, group.rank)
 
     found = ft.find_checkpoint(cfg.checkpoint, generation, group)
+    if found.step > cfg.train.steps:  # a snapshot can be ahead of what the launcher knew
+        raise ft.InputError(
+            f"train.steps={cfg.train.steps}, but {run.path} is at step {found.step}"
+        )
     faults.reach("restore", found.step)
     first = keys.stored_values(group.lead(run.first_config), keys.Kind.DECISION)
     wanted = keys.values(cfg, keys.Kind.DECISION)

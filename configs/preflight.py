@@ -47,9 +47,7 @@ def is_finished(config: Config, run: RunDir) -> bool:
     last = (run.events("start", "finish") or [{}])[-1]
     finished_at = last["step"] if last.get("event") == "finish" else 0
     # From the events, as a relaunch that restores from memory should not need the storage.
-    step = (run.events("initialise", "restore", "checkpoint", "finish") or [{"step": 0}])[-1][
-        "step"
-    ]
+    step = run.saved_step()
     if config.train.steps > step:
         return False
     storage, timeline = Storage.of(config.checkpoint, run), Timeline.read(run)
@@ -70,11 +68,13 @@ def is_finished(config: Config, run: RunDir) -> bool:
 def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: int) -> None:
     storage = Storage.of(config.checkpoint, run)
     if run.has_begun():
-        if storage.root != Storage.last_used_by(run).root:
+        _check_not_a_copys(storage, run)
+        if unfamiliar := storage.root != Storage.last_used_by(run).root:
             storage.check_writable()
             storage.survey(run, Timeline.read(run))  # refuses another run's
         environment.warn_if_changed(run, config.train.device)
     else:
+        unfamiliar = True
         storage.check_writable()
         for fault in config.inject:
             if fault.rank >= world_size or fault.step > config.train.steps:
@@ -89,9 +89,12 @@ def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: 
             )
         tokens = {"fingerprint": corpus.fingerprint, "tokens": corpus.tokens}
         facts = environment.describe(config.train.device)
+        facts["folder"] = str(run.path.resolve())
         if config.run.init_from:
-            facts["init_from"] = _locate(config.run.init_from)
+            facts["init_from"] = _locate(config.run.init_from, run)
         run.create(asdict(config), facts | {"data": tokens | {"folder": str(corpus.folder)}})
+    if unfamiliar and config.checkpoint.dir:
+        storage.claim(run.environment()["run_id"])
     if (count := config.train.global_batch // config.train.micro_batch) < world_size:
         run.warn(
             f"a step has {count} micro-batches, so {world_size - count} of {world_size} ranks "
@@ -99,7 +102,23 @@ def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: 
         )
 
 
-def _locate(source: str) -> dict[str, Any]:
+def _check_not_a_copys(storage: Storage, run: RunDir) -> None:
+    """A copy of a run folder has the original's id, and would delete its checkpoints as its own."""
+    original = RunDir(run.environment().get("folder", run.path))
+    if (
+        original.environment_file.exists()
+        and not original.path.samefile(run.path)
+        and original.environment()["run_id"] == run.environment()["run_id"]
+        and Storage.last_used_by(original).root == storage.root
+        and storage.entries()
+    ):
+        raise InputError(
+            f"{run.path} is a copy of {original.path}, which keeps its checkpoints in "
+            f"{storage.root}. Copy those too, and point checkpoint.dir at the copy"
+        )
+
+
+def _locate(source: str, run: RunDir) -> dict[str, Any]:
     """Pin `run.init_from` to one checkpoint, as the run that it names may go on."""
     try:
         if folder := re.fullmatch(r"(.*/|)step-(\d{8,})/*", source):
@@ -111,6 +130,8 @@ def _locate(source: str) -> dict[str, Any]:
         for entry in storage.survey(other, Timeline.read(other)):
             if entry.problem:
                 raise Damaged(f"{entry.problem}; name an earlier checkpoint's folder")
+            if (reached := other.saved_step()) > entry.step:
+                run.warn(f"{source} got to step {reached}, but has stored only step {entry.step}")
             return {"root": storage.root, "step": entry.step}
         raise Damaged(f"{source} has no checkpoint in {storage.root}")
     except (Damaged, OSError) as error:

@@ -94,7 +94,9 @@ class Console:
             case "restore":
                 self._say(_resumed(row))
             case "initialise":
-                self._say(f"starting with {row['parameters']:,} parameters")
+                source = row["init_from"]
+                origin = " from step {step} in {root}".format(**source) if source else ""
+                self._say(f"starting with {row['parameters']:,} parameters{origin}")
             case "decision":
                 changes = ", ".join(f"{key}={value}" for key, value in row["settings"].items())
                 self._say(f"from step {row['step']}: {changes}")

@@ -120,7 +120,9 @@ class Copier:
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(after)  # type: ignore[arg-type]
             torch._foreach_copy_(targets, sources, non_blocking=True)
-        self._stream.synchronize()
+        done = torch.cuda.Event(blocking=True)  # sleeps, where waiting on the stream would spin
+        done.record(self._stream)
+        done.synchronize()
 
     def close(self) -> None:
         while self._pinned:

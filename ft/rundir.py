@@ -122,6 +122,13 @@ class RunDir:
         """Tell the user, and keep it on record."""
         self.log_event("warning", message=message)
 
+    def saved_step(self) -> int:
+        """The furthest step known to be saved, in any tier, since the run last resumed."""
+        step = 0
+        for row in self.events("initialise", "restore", "checkpoint"):
+            step = max(step, row["step"]) if row["event"] == "checkpoint" else row["step"]
+        return step
+
     def events(self, *names: str) -> list[jsonl.Row]:
         return [row for row in jsonl.read(self.events_file) if row.get("event") in names]
 

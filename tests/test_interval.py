@@ -71,6 +71,11 @@ def test_the_storage_clock_runs_on_across_a_restart(tmp_path):
     now = 1040.0
     assert pace.due()
 
+    pace.started()
+    pace.failed()
+    now += interval.RETRY_S
+    assert pace.due()
+
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=40), st.integers(1, 3), st.integers(0, 20))
 def test_retention_is_bounded_and_always_has_a_recent_step_to_rewind_to(gaps, keep, rewind):

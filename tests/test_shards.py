@@ -53,5 +53,5 @@ def test_sender_and_receiver_agree_on_the_rows_and_none_is_missed(length, old_si
 def test_every_copy_lies_on_another_node_and_is_counted_there():
     nodes = [0, 0, 0, 1, 1, 2]
     assert peer.partners(nodes) == [3, 4, 3, 5, 5, 0]
-    assert [ram_needed([10] * 6, nodes, node) for node in range(3)] == [110, 120, 70]
+    assert [ram_needed([10] * 6, nodes, node) for node in range(3)] == [140, 140, 80]
     assert ram_needed([10, 10], [0, 0], 0) == 60

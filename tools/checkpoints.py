@@ -14,7 +14,7 @@ def list_checkpoints(run: RunDir) -> int:
     current = {entry.step: entry for entry in storage.survey(run, Timeline.read(run))}
     print(f"{storage.root}\n{'step':>10} {'ranks':>6} {'MB':>10}  state")
     status = Exit.FINISHED
-    for entry in reversed(storage.entries()):
+    for entry in reversed(entries := storage.entries()):
         manifest = (entry := current.get(entry.step, entry)).manifest
         if problem := entry.problem or (manifest and storage.problem(manifest)):
             state, status = f"damaged: {problem}", Exit.GAVE_UP
@@ -27,11 +27,17 @@ def list_checkpoints(run: RunDir) -> int:
         files = manifest.files if manifest else []
         size = f"{sum(file.size for file in files) / 1e6:,.1f}" if files else "-"
         print(f"{entry.step:>10} {len(files) or '-':>6} {size:>10}  {state}", flush=True)
+    saves = [event["step"] for event in run.events("checkpoint") if event["tier"] == "disk"]
+    if saves and saves[-1] not in [entry.step for entry in entries]:
+        print(f"{saves[-1]:>10} {'-':>6} {'-':>10}  missing: it was the last to be saved")
+        return Exit.GAVE_UP
     return status
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Exits with 1 if a checkpoint is damaged.")
+    parser = argparse.ArgumentParser(
+        description="Exits with 1 if a checkpoint is damaged or missing."
+    )
     parser.add_argument("run", help="a run's folder")
     run = RunDir(parser.parse_args().run)
     return command_line.status_of(lambda: list_checkpoints(run))

@@ -66,20 +66,15 @@ class Archive:
 
     def _prune(self, newest: Manifest) -> None:
         entries, in_force = self._storage.entries(), self._generation.timeline.in_force
-        # By what is usable, not by number: a higher one is damaged, or of an abandoned timeline.
-        usable = [
-            m
-            for m in (entry.manifest for entry in entries)
-            if m
-            and m.run_id == newest.run_id
-            and m.step <= newest.step
-            and m.step not in self._damaged
-            and m.decisions == in_force(m.step)
-        ]
-        if newest not in usable:
+        ours = [e.manifest for e in entries if e.manifest and e.manifest.run_id == newest.run_id]
+        current = [m for m in ours if m.decisions == in_force(m.step)]
+        if newest not in current:
             return  # the listing does not show what we wrote, so nothing can be spared
-        keep = steps_to_keep([m.step for m in usable], self._config.keep, self._config.rewind)
-        keep |= {m.step for m in usable if m.milestone}
+        # By what is usable, not by number: a later or a damaged one takes no good one's place.
+        usable = [m.step for m in current if m.step <= newest.step and m.step not in self._damaged]
+        keep = steps_to_keep(usable, self._config.keep, self._config.rewind)
+        # One that the restore passed over may only have been out of reach.
+        keep |= {m.step for m in current if m.milestone or m.step > newest.step}
         for entry in entries:
             # A manifest that cannot be read just now may be a milestone's, or another run's.
             foreign = entry.manifest and entry.manifest.run_id != newest.run_id

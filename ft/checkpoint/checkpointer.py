@@ -11,9 +11,9 @@ reading it and every rank has something newer, so a kill at any moment leaves a 
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any
 
 from ft import jsonl
 from ft.checkpoint import peer
@@ -26,58 +26,29 @@ from ft.checkpoint.restore import Checkpoint
 from ft.checkpoint.snapshots import Camera, Snapshot
 from ft.checkpoint.state import Parts
 from ft.checkpoint.storage import Storage
+from ft.checkpoint.tier import Tier
 from ft.errors import Fatal
 from ft.group import Group
 from ft.inject import Injector
 from ft.timeline import Generation
 
-SLOTS = 3  # the last that all ranks completed, the one being filled, and one being flushed or sent
+
+def slot_count(nodes: Sequence[int]) -> int:
+    """The last that all ranks completed, the one being filled, and one being flushed or sent.
+
+    With peers, the last that was sent must stay too: its replica may be on the node that dies.
+    """
+    return 4 if len(set(nodes)) > 1 else 3
 
 
 def ram_needed(sizes: Sequence[int], nodes: Sequence[int], node: int) -> int:
     """The bytes that a node needs for its own ranks' slots and for the copies that it keeps."""
+    slots = slot_count(nodes)
     return sum(
-        size * (SLOTS if sender == node else peer.SLOTS)
+        size * (slots if sender == node else peer.SLOTS)
         for size, sender, keeper in zip(sizes, nodes, peer.partners(nodes), strict=True)
         if node in (sender, nodes[keeper])
     )
-
-
-class _Outcome(NamedTuple):
-    problem: str | None
-    cpu_s: float
-
-
-class _Tier:
-    def __init__(self, name: str, every: int | str) -> None:
-        self.name = name
-        self.every = every
-        self.pace: Pace | None = None  # rank 0's, under `auto`
-        self.thread = ThreadPoolExecutor(1, f"checkpoint-{name}")
-        self.job: Future[_Outcome] | None = None
-        self.began = 0.0
-        self.last_problem: str | None = None
-        self.pending: Snapshot | None = None  # under way on some rank
-        self.safe: Snapshot | None = None  # complete on every rank, and in RAM only
-
-    def due(self, step: int) -> bool:
-        if isinstance(self.every, int):
-            return self.every > 0 and step % self.every == 0
-        return self.pace is not None and not self.pending and self.pace.due()
-
-    def start(self, snapshot: Snapshot, work: Callable[[], str | None]) -> None:
-        def timed() -> _Outcome:
-            began = time.thread_time()
-            return _Outcome(work(), time.thread_time() - began)
-
-        self.job, self.pending, self.began = self.thread.submit(timed), snapshot, time.monotonic()
-        if self.pace:
-            self.pace.started()
-
-    def progress(self) -> tuple[bool, bool]:
-        """Whether this rank is still at it, and whether it failed. A thread's error is raised."""
-        busy = self.job is not None and not self.job.done()
-        return busy, bool(self.job and not busy and self.job.result().problem)
 
 
 class Checkpointer:
@@ -112,7 +83,7 @@ class Checkpointer:
         sizes = group.gather(self._camera.size)
         self._ram = Memory(config, self._run)
         self._in_ram = self._reserve_ram(sizes)
-        self._slots = [self._ram.slot(self._camera.size) for _ in range(SLOTS)]
+        self._slots = [self._ram.slot(self._camera.size) for _ in range(slot_count(group.nodes))]
         if not self._in_ram:
             self._slots = [Slot(None, self._camera.size)]
         self._peers = None
@@ -120,15 +91,17 @@ class Checkpointer:
             self._peers = peer.Peers(group, self._ram, sizes)
             self._cleanup.callback(self._peers.close)
 
-        self._memory = _Tier("memory", config.memory_every if self._in_ram else 0)
-        self._peer = _Tier("peer", config.memory_every if self._peers else 0)
-        self._disk = _Tier("disk", config.every)
+        self._memory = Tier("memory", config.memory_every if self._in_ram else 0)
+        self._peer = Tier("peer", config.memory_every if self._peers else 0)
+        self._disk = Tier("disk", config.every)
         self._tiers = (self._memory, self._peer, self._disk)
         events = jsonl.read(self._run.events_file) if group.rank == 0 else []
         for tier in self._tiers:
             self._cleanup.callback(tier.thread.shutdown)
             if tier.every == "auto" and group.rank == 0:
                 tier.pace = Pace(tier.name, config.mtbf, self._run, events)
+        if resumed.step and self._is_milestone(resumed.step):  # a kill may have cut its flush short
+            self._store(resumed.step)
 
     def _reserve_ram(self, sizes: Sequence[int]) -> bool:
         """Clear out all but the snapshot that we resumed from, and see that every node has room."""
@@ -167,7 +140,7 @@ class Checkpointer:
             if wanted:
                 due.append(tier)
         if self._is_milestone(step):
-            self._drain()  # a milestone is never skipped
+            self._drain()
             due.append(self._disk)
         ready = [tier for tier in due if not tier.pending] if not self._memory.pending else []
         if not (ready and self._start(step, ready)):
@@ -176,18 +149,13 @@ class Checkpointer:
             # Under `auto` it stays due, and is only put off.
             if tier not in ready and tier.every != "auto" and self._group.rank == 0:
                 self._run.log_event("skip", step=step, tier=tier.name)
-        if ready and self._config.blocking:
+        # Were RAM to get ahead of a milestone in flight, a restart would never come back to it.
+        if self._is_milestone(step) or (ready and self._config.blocking):
             self._drain()
 
     def finish(self, step: int) -> None:
         """Put `step` in storage, wait for it, and free the RAM. Raises Fatal if it is not saved."""
-        problem = self._drain()
-        if step == self._resumed.step and self._group.lead(lambda: self._is_stored(step)):
-            problem = None
-        elif self._flushed_step != step:
-            self._start(step, [self._disk])
-            problem = self._drain()
-        if problem:
+        if problem := self._store(step):
             raise Fatal(f"cannot save step {step}: {problem}")
         self._cleanup.close()
         if self._group.leads_node:
@@ -197,6 +165,16 @@ class Checkpointer:
     def digest(self, step: int) -> str:
         """A hash of a stored step's tensors that is the same however they are sharded."""
         return self._storage.digest(step)
+
+    def _store(self, step: int) -> str | None:
+        """See to it that the present state is in storage. Returns why it is not."""
+        problem = self._drain()
+        if self._flushed_step == step and not problem:
+            return None
+        if step == self._resumed.step and self._group.lead(lambda: self._is_stored(step)):
+            return None
+        self._start(step, [self._disk])
+        return self._drain()
 
     def _is_milestone(self, step: int) -> bool:
         return self._config.milestone_every > 0 and step % self._config.milestone_every == 0
@@ -209,7 +187,7 @@ class Checkpointer:
         in_force = manifest.decisions == self._generation.timeline.in_force(step)
         return in_force and not self._storage.problem(manifest)
 
-    def _start(self, step: int, tiers: Sequence[_Tier]) -> bool:
+    def _start(self, step: int, tiers: Sequence[Tier]) -> bool:
         """Take a snapshot for `tiers`, if a slot is free. All ranks know the same, so all agree."""
         began = time.monotonic()
         taken = {s.slot for tier in self._tiers for s in (tier.pending, tier.safe) if s}
@@ -241,13 +219,15 @@ class Checkpointer:
         self._faults.reach("save", snapshot.step)
         return None
 
-    def _settle(self, tier: _Tier, failed: bool) -> None:
+    def _settle(self, tier: Tier, failed: bool) -> None:
         """Every rank has ended its part in this tier's save."""
         snapshot, job, tier.pending, tier.job = tier.pending, tier.job, None, None
         if not snapshot or not job:
             return
         outcome = job.result()
-        if tier.pace:
+        if tier.pace and failed:
+            tier.pace.failed()
+        elif tier.pace:
             # A thread's CPU time counts in full, as it does where training fills every core.
             tier.pace.measured(self._stall_s + outcome.cpu_s, time.monotonic() - tier.began)
         if tier is self._disk:
@@ -283,7 +263,12 @@ class Checkpointer:
             )
             problem = next(filter(None, problems), None)
             # On the flushing thread, so that a slow commit holds the next flush back.
-            self._publishing = self._disk.thread.submit(self._archive.publish, manifest, problem)
+            self._publishing = self._disk.thread.submit(self._commit, manifest, problem)
+
+    def _commit(self, manifest: Manifest, problem: str | None) -> str | None:
+        if (problem := self._archive.publish(manifest, problem)) and self._disk.pace:
+            self._disk.pace.failed()
+        return problem
 
     def _drain(self) -> str | None:
         """Wait for all that is under way. Returns what the last save to storage ran into."""

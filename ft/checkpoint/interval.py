@@ -9,6 +9,7 @@ from ft.rundir import RunDir
 
 TIERS = ("memory", "peer", "disk")  # nearest first
 MIN_FLUSHES = 3  # an interval is at least this many times what a save takes in the background
+RETRY_S = 30.0
 
 
 def young(cost_s: float, mtbf_s: float) -> float:
@@ -78,6 +79,7 @@ class Pace:
         self._costs: tuple[float, float] | None = None
         self._interval_s = self._logged_s = 0.0  # so the first save is at once, and is measured
         self._saved_at = clock()
+        self._retry_at: float | None = None
         mine = [event for event in events if event.get("tier") == tier]
         choices = [event for event in mine if event["event"] == "interval"]
         saves = [event for event in mine if event["event"] == "checkpoint"]
@@ -88,10 +90,14 @@ class Pace:
             self.measured(choices[-1]["cost_s"], choices[-1]["flush_s"])
 
     def due(self) -> bool:
-        return self._clock() - self._saved_at >= self._interval_s
+        return self._clock() >= (self._retry_at or self._saved_at + self._interval_s)
 
     def started(self) -> None:
-        self._saved_at = self._clock()
+        self._saved_at, self._retry_at = self._clock(), None
+
+    def failed(self) -> None:
+        """Try again soon. To wait out the interval would double what a failure costs."""
+        self._retry_at = self._clock() + min(self._interval_s or RETRY_S, RETRY_S)
 
     def measured(self, cost_s: float, flush_s: float) -> None:
         if self._costs:

@@ -25,29 +25,33 @@ class Slot:
         self._path = path  # None for the process's own memory
         self._size = size
         self._buffer: mmap.mmap | None = None
+        self._in_file = False
         self.problem: str | None = None
 
     def reopen(self) -> mmap.mmap:
         """Withdraw the label, so that a kill from here on leaves no half shard with one."""
-        if self._buffer is None:
-            self._buffer = self._allocate()
-        elif self._path:
+        if self._path:
             self._path.with_suffix(".json").unlink(missing_ok=True)
+            # A mapping outlives its file, and would go on taking snapshots that nobody can find.
+            if not (self._in_file and self._path.exists()):
+                self._in_file = self._map(self._path)
+        self._buffer = self._buffer or mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)  # to flush from
         return self._buffer
 
-    def _allocate(self) -> mmap.mmap:
-        if self._path:
-            try:
-                with self._path.open("x+b") as file:
-                    # Claim the pages now. Touching one that tmpfs cannot supply is a SIGBUS.
-                    os.posix_fallocate(file.fileno(), 0, self._size)
-                    return mmap.mmap(file.fileno(), self._size)
-            except OSError as error:
-                self.problem, self._path = f"{self._path}: {error.strerror}", None
-        return mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)  # good enough to flush from
+    def _map(self, path: Path) -> bool:
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with path.open("w+b") as file:
+                # Claim the pages now. Touching one that tmpfs cannot supply is a SIGBUS.
+                os.posix_fallocate(file.fileno(), 0, self._size)
+                self._buffer = mmap.mmap(file.fileno(), self._size)
+        except OSError as error:
+            self.problem = f"{path}: {error.strerror}"
+            return False
+        return True
 
     def seal(self, label: str) -> None:
-        if self._path:
+        if self._path and self._in_file:
             partial = self._path.with_suffix(".partial")
             try:
                 partial.write_text(label)

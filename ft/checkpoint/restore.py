@@ -88,8 +88,11 @@ def find_checkpoint(config: CheckpointConfig, generation: Generation, group: Gro
     if group.rank == 0:
         for problem in problems:
             generation.run.warn(f"passing over a checkpoint: {problem}")
-        if not found.step and generation.run.events("checkpoint"):
-            generation.run.warn("no checkpoint is left; starting again from step 0")
+        if (saved := generation.run.saved_step()) > found.step:
+            generation.run.warn(
+                f"step {saved} was saved, but is not whole in storage or in these nodes' memory; "
+                f"starting again from step {found.step}"
+            )
     found.damaged = damaged
     return found
 
@@ -106,10 +109,10 @@ def _stored_after(
         return []
     try:
         entries = storage.survey(run, generation.timeline)
-        if saved and not entries and not storage.entries():  # not mounted, or another folder
+        if saved and not entries and not any(entry.manifest for entry in storage.entries()):
             last_used = Storage.last_used_by(run).root
             return [
-                (saved, "", f"{storage.root} is empty, but step {saved} was saved in {last_used}")
+                (saved, "", f"{storage.root} has none, but step {saved} was saved in {last_used}")
             ]
     except OSError as error:
         return [(saved, "", f"cannot list {storage.root}: {error}")] if saved else []

@@ -42,7 +42,7 @@ class Camera:
         self.tensors: Description = State(parts).describe()
         self._layout = checksum(self.tensors)
         self._header, self.size = shards.lay_out(self.tensors, group.rank, group.size)
-        self._views: dict[Slot, dict[str, Tensor]] = {}
+        self._views: dict[Slot, tuple[mmap.mmap, dict[str, Tensor]]] = {}
         self._copier = device.Copier(group.device)
 
     def aim(self, step: int, slot: Slot) -> tuple[Snapshot, Callable[[], str | None]]:
@@ -63,7 +63,7 @@ class Camera:
         def take() -> str | None:
             try:
                 content = slot.reopen()
-                targets = self._views.get(slot) or self._prepare(slot, content)
+                targets = self._views_of(slot, content)
                 self._copier.copy(list(targets.values()), [sources[n] for n in targets], ready)
             finally:
                 snapshot.copied.set()
@@ -85,11 +85,12 @@ class Camera:
 
         return snapshot, take
 
-    def _prepare(self, slot: Slot, content: mmap.mmap) -> dict[str, Tensor]:
-        content[: len(self._header)] = self._header
-        self._copier.pin(torch.frombuffer(content, dtype=torch.uint8))
-        self._views[slot] = shards.views(content)
-        return self._views[slot]
+    def _views_of(self, slot: Slot, content: mmap.mmap) -> dict[str, Tensor]:
+        if slot not in self._views or self._views[slot][0] is not content:
+            content[: len(self._header)] = self._header
+            self._copier.pin(torch.frombuffer(content, dtype=torch.uint8))
+            self._views[slot] = content, shards.views(content)
+        return self._views[slot][1]
 
     def close(self) -> None:
         self._copier.close()

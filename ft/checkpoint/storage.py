@@ -20,6 +20,8 @@ from ft.timeline import Timeline
 T = TypeVar("T")
 
 RETRY_AFTER_S = (0.1, 0.5, 2.5)
+_ANSWERS = (FileNotFoundError, FileExistsError, NotADirectoryError)  # not failures
+_OWNER = "run-id.txt"
 _OURS = re.compile(rf"\.?(?:{SHARD_NAME.pattern}|{re.escape(NAME)})(?:\.\w+\.partial)?")
 
 
@@ -59,6 +61,16 @@ class Storage:
             self._backend.delete(probe)
         except OSError as error:
             raise InputError(f"cannot write to checkpoint.dir={self.root}: {error}") from error
+
+    def claim(self, run_id: str) -> None:
+        """Keep out a second run, even one that starts before either has saved."""
+        try:
+            self._backend.write(_OWNER, bytearray(run_id.encode()), exclusive=True)
+        except FileExistsError:
+            if self._backend.read(_OWNER) != run_id.encode():
+                raise InputError(
+                    f"{self.root} is another run's (see {_OWNER}); set another checkpoint.dir"
+                ) from None
 
     # Reading
 
@@ -130,7 +142,8 @@ class Storage:
     # Writing
 
     def write(self, step: int, file: ShardFile, content: shards.Buffer) -> None:
-        _retrying(lambda: self._backend.write(_path(step, file.name), content))
+        # Even "not found" may pass: rank 0 can be clearing a dead generation out of this folder.
+        _retrying(lambda: self._backend.write(_path(step, file.name), content), final=())
 
     def commit(self, manifest: Manifest) -> None:
         """Make a checkpoint of shards that every rank has written."""
@@ -169,12 +182,12 @@ def _path(step: int, name: str) -> str:
     return f"step-{step:08d}/{name}"
 
 
-def _retrying(action: Callable[[], T]) -> T:
+def _retrying(action: Callable[[], T], final: tuple[type[OSError], ...] = _ANSWERS) -> T:
     for delay in RETRY_AFTER_S:
         try:
             return action()
-        except (FileNotFoundError, FileExistsError, NotADirectoryError):
-            raise  # these are answers, not failures
+        except final:
+            raise
         except OSError:
             time.sleep(delay)
     return action()

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import ft
 from ft.checkpoint import shards, storage
+from ft.checkpoint.peer import Peers
 from ft.checkpoint.storage import Storage
 from ft.sharding import rows_of
 
@@ -96,6 +97,45 @@ def test_a_slow_writer_is_skipped_aloud_and_never_mixes_two_steps(tmp_path):
     assert skipped >= {(step, "disk") for step in range(2, 51)}
     assert {step for step, _ in skipped} | stored.keys() == set(range(1, 101))
     assert set(saves(run, "memory")) == set(range(1, 101))
+
+
+def with_a_lagging_peer(group, folder):
+    group, state, caught_up = (
+        dataclasses.replace(group, nodes=(0, 1)),
+        Stamped(group),
+        threading.Event(),
+    )
+    config = ft.CheckpointConfig(every=20, memory_every=1, memory_dir=f"{folder}/ram{group.rank}")
+    _, checkpoints = resume(group, folder, config, {"state": state})
+    make_step(group, state, checkpoints, 1)
+    checkpoints._drain()
+    swap = Peers.swap
+    Peers.swap = lambda *args: caught_up.wait() and swap(*args)
+    for step in range(2, 21):
+        make_step(group, state, checkpoints, step)
+    caught_up.set()
+    checkpoints.finish(20)
+
+
+def test_a_slow_peer_holds_up_neither_memory_nor_storage(tmp_path):
+    on_ranks(2, with_a_lagging_peer, tmp_path)
+    skipped = [(row["step"], row["tier"]) for row in ft.RunDir(tmp_path).events("skip")]
+    assert skipped == [(step, "peer") for step in range(3, 21)]
+
+
+def lose_the_files_in_mid_run(group, folder):
+    state = Stamped(group)
+    _, checkpoints = resume(group, folder, config_for(folder), {"state": state})
+    for step in range(1, 5):
+        make_step(group, state, checkpoints, step)
+        if step == 3:
+            shutil.rmtree(folder / "ram")
+    shutil.rmtree(folder / "checkpoints")
+    return restored(group, folder)
+
+
+def test_slots_that_are_deleted_under_a_live_run_are_made_again(tmp_path):
+    assert on_ranks(1, lose_the_files_in_mid_run, tmp_path) == [4]
 
 
 def two_hundred_saves(group, folder):

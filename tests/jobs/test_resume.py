@@ -116,8 +116,9 @@ def test_never_starts_again_from_step_0_in_silence(run, reference):
     hurt = run(*DIES_AT_8, "checkpoint.keep=1", status=1).run
     flip_bit(shard(hurt, 6))
     assert f"no checkpoint is usable: {shard(hurt, 6)} fails" in run(status=1).output
-    shutil.rmtree(hurt.path / "checkpoints")
-    assert "is empty, but step 6 was saved" in run(status=1).output
+    folder(hurt, 6).rename(folder(hurt, 7))
+    (folder(hurt, 7) / "manifest.json").unlink()  # all that is left is a save that was cut short
+    assert "has none, but step 6 was saved" in run(status=1).output
     assert "starting again from step 0" in run("checkpoint.start_over=true").output
     assert harness.first_difference(reference, hurt.path) is None
 
@@ -176,3 +177,30 @@ def test_the_records_of_a_run_cannot_be_edited_or_lost_unnoticed(run):
     begun.config_file.write_text(recorded)
     begun.metrics_file.unlink()
     assert field(run().run, "restore") == [6]
+
+
+def test_checkpoints_that_were_only_out_of_reach_are_not_deleted(run, tmp_path):
+    done = run("checkpoint.keep=9").run
+    hidden = [shard(done, step) for step in (6, 9, 12)]
+    for file in hidden:
+        file.rename(file.with_suffix(".away"))
+    run(
+        "checkpoint.every=1",
+        "checkpoint.keep=1",
+        "launch.max_restarts=0",
+        inject(("kill", 0, 5)),
+        status=1,
+    )
+    for file in hidden:
+        file.with_suffix(".away").rename(file)
+    assert field(run().run, "restore") == [3, 12]
+
+
+def test_a_second_run_or_a_copy_cannot_share_a_checkpoint_dir(run, tmp_path):
+    shared = f"checkpoint.dir={tmp_path / 'shared'}"
+    run(shared, "launch.max_restarts=0", inject(("kill", 0, 1)), status=1)  # it has saved nothing
+    assert "is another run's" in run(shared, name="second", status=2).output
+    shutil.copytree(run(shared).run.path, tmp_path / "copy")
+    assert "is a copy of" in run(shared, "train.steps=13", name="copy", status=2).output
+    shutil.rmtree(tmp_path / "run")  # so it was a move
+    assert field(run(shared, "train.steps=13", name="copy").run, "restore") == [12]

@@ -145,6 +145,19 @@ def test_a_milestone_waits_for_a_slow_writer_and_is_not_skipped(run):
     assert set(saves(run(*settings, slow).run, "disk")) >= {2, 4, 6, 8, 10, 12}
 
 
+def test_a_milestone_outlives_a_kill_in_its_flush(run, every_step):
+    settings = ["checkpoint.every=0", "checkpoint.milestone_every=5"]
+    hurt = run(*every_step, *settings, inject(("kill", 0, 5, "save"))).run
+    assert field(hurt, "restore") == [5]
+    assert saves(hurt, "disk") == [5, 10, 12]
+
+
+def test_a_snapshot_past_the_last_step_is_not_passed_off_as_it(run, every_step):
+    dies = ["checkpoint.every=0", "launch.max_restarts=0", inject(("kill", 0, 9, "update"))]
+    assert saves(run(*every_step, *dies, status=1).run, "memory")[-1] == 7
+    assert "is at step 8" in run(*every_step, "train.steps=7", status=2).output
+
+
 def test_init_from_takes_the_weights_and_then_the_runs_own_checkpoints_win(
     run, reference, tmp_path
 ):
@@ -155,7 +168,9 @@ def test_init_from_takes_the_weights_and_then_the_runs_own_checkpoints_win(
 
     earlier = f"run.init_from={source / 'checkpoints' / 'step-00000009'}"
     assert "h.2.attn" in run(earlier, "model.n_layer=3", name="calm", status=2).output
-    calm = run(earlier, name="calm").run
+    outcome = run(earlier, name="calm")
+    calm = outcome.run
+    assert f"parameters from step 9 in {source}" in outcome.output
     assert harness.steps(calm.path)[1]["loss"] < harness.steps(reference)[1]["loss"] - 0.3
     run(earlier, "launch.max_restarts=0", inject(("kill", 0, 5)), status=1)
     shutil.rmtree(source)
@@ -173,4 +188,6 @@ def test_ftgpt_checkpoints_lists_and_verifies(run, monkeypatch, capsys):
     status, rows = listing(done.path)
     assert status == 1
     assert rows[1][3:5] == ["damaged:", str(shard)]
+    shutil.rmtree(done.path / "checkpoints")
+    assert [row[:4] for row in listing(done.path)[1]] == [["12", "-", "-", "missing:"]]
     assert listing(done.path / "logs") == (2, [])
