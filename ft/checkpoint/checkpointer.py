@@ -63,13 +63,12 @@ class Checkpointer:
         group: Group,
         faults: Injector,
     ) -> None:
-        self._config, self._generation, self._group, self._faults = (
-            config,
-            generation,
-            group,
-            faults,
-        )
-        self._run, self._resumed = generation.run, resumed
+        self._config = config
+        self._resumed = resumed
+        self._generation = generation
+        self._group = group
+        self._faults = faults
+        self._run = generation.run
         self._run_id = self._run.environment()["run_id"]
         self._cleanup = contextlib.ExitStack()
         self._camera = Camera(parts, generation, group, faults)
@@ -132,9 +131,8 @@ class Checkpointer:
     def save(self, step: int, votes: Sequence[bool]) -> None:
         """Take note of the saves that are complete, and start those that are due."""
         due = []
-        for tier, wanted, busy, failed in zip(
-            self._tiers, votes, votes[3:], votes[6:], strict=False
-        ):
+        for index, tier in enumerate(self._tiers):
+            wanted, busy, failed = votes[index :: len(self._tiers)]
             if not busy:
                 self._settle(tier, failed)
             if wanted:

@@ -23,6 +23,7 @@ import ft
 from ft.checkpoint import shards, storage
 from ft.checkpoint.peer import Peers
 from ft.checkpoint.storage import Storage
+from ft.device import Copier
 from ft.sharding import rows_of
 
 
@@ -97,6 +98,27 @@ def test_a_slow_writer_is_skipped_aloud_and_never_mixes_two_steps(tmp_path):
     assert skipped >= {(step, "disk") for step in range(2, 51)}
     assert {step for step, _ in skipped} | stored.keys() == set(range(1, 101))
     assert set(saves(run, "memory")) == set(range(1, 101))
+
+
+def with_a_lagging_copy(group, folder):
+    state, updated, copy = Stamped(group), threading.Event(), Copier.copy
+
+    def lagging(*args):
+        updated.wait(0.5)  # runs out if the fence holds, and ends at once if it does not
+        copy(*args)
+
+    Copier.copy = lagging
+    config = ft.CheckpointConfig(every=10, memory_every=0)
+    _, checkpoints = resume(group, folder, config, {"state": state})
+    for step in 10, 11:
+        make_step(group, state, checkpoints, step)
+    updated.set()
+    checkpoints.finish(11)
+
+
+def test_the_update_waits_for_a_slow_copy(tmp_path):
+    on_ranks(2, with_a_lagging_copy, tmp_path)
+    assert stored_steps(tmp_path) == {10: {10}, 11: {11}}
 
 
 def with_a_lagging_peer(group, folder):
