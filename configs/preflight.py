@@ -28,9 +28,10 @@ def check_corpus(config: Config, run: RunDir, corpus: data.Corpus, joining: bool
             f"model.vocab_size={config.model.vocab_size} is below the tokenizer's "
             f"{corpus.vocab_size}; raise it, or set it to null"
         )
-    if (joining or run.has_begun()) and (first := run.environment()["data"])[
-        "fingerprint"
-    ] != corpus.fingerprint:
+    if not joining and not run.has_begun():
+        return
+    first = run.environment()["data"]
+    if first["fingerprint"] != corpus.fingerprint:
         before = keys.flatten({"data": run.first_config()["data"]})
         changes = _changes(before, keys.flatten({"data": asdict(config.data)}))
         raise InputError(

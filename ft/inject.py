@@ -81,7 +81,7 @@ def _inflict(fault: Fault, model: nn.Module | None) -> None:
 
             def poison(parameter: nn.Parameter) -> None:
                 assert parameter.grad is not None
-                local_rows(parameter.grad)[0].fill_(float("nan"))
+                local_rows(parameter.grad).fill_(float("nan"))
                 hook.remove()
 
             largest = max(model.parameters(), key=lambda parameter: parameter.size(0))

@@ -45,7 +45,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: OptimConfig) -> None:
         self._clip = config.clip
         self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self._shards = {name: local_rows(p)[0] for name, p in self._parameters.items()}
+        self._shards = {name: local_rows(p) for name, p in self._parameters.items()}
         shards = self._shards.values()
         self._adamw = torch.optim.AdamW(
             [
@@ -72,7 +72,7 @@ class Optimizer:
         }
 
     def _gradients(self) -> dict[str, Tensor]:
-        return {n: local_rows(p.grad)[0] for n, p in self._parameters.items() if p.grad is not None}
+        return {n: local_rows(p.grad) for n, p in self._parameters.items() if p.grad is not None}
 
     def grad_norm(self) -> float:
         """The norm of the whole gradient. Every rank must call it, and gets the same bits."""
@@ -85,7 +85,7 @@ class Optimizer:
             if 0 < self._clip < grad_norm:
                 gradient *= self._clip / grad_norm
             # FSDP may move a shard to new memory in its first forward pass.
-            self._shards[name].data = local_rows(self._parameters[name])[0]
+            self._shards[name].data = local_rows(self._parameters[name])
             self._shards[name].grad = gradient
         for group in self._adamw.param_groups:
             group["lr"] = lr
@@ -99,7 +99,7 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, shard in self._shards.items():
             for key, value in self._adamw.state[shard].items():
-                value.copy_(local_rows(state["state"][name][key])[0])
+                value.copy_(local_rows(state["state"][name][key]))
 
 
 def _sharded_like(parameter: Tensor, local: Tensor) -> DTensor:

@@ -122,6 +122,10 @@ class RunDir:
         """Tell the user, and keep it on record."""
         self.log_event("warning", message=message)
 
+    def disk_saves(self) -> list[jsonl.Row]:
+        """The events of the checkpoints that reached storage, oldest first."""
+        return [row for row in self.events("checkpoint") if row["tier"] == "disk"]
+
     def saved_step(self) -> int:
         """The furthest step known to be saved, in any tier, since the run last resumed."""
         step = 0

@@ -75,19 +75,17 @@ def initialise(tensors: Iterable[tuple[str, Tensor]], fill: Initialiser, seed: i
         seed_all(seed, "init", name)
         whole = torch.empty(tensor.shape, dtype=tensor.dtype)
         fill(name, whole)
-        mine, first_row = local_rows(tensor)
-        mine.copy_(whole[first_row : first_row + len(mine)] if whole.dim() else whole)
+        if isinstance(tensor, DTensor):
+            mesh = tensor.device_mesh
+            rows = rows_of(len(whole), mesh.get_local_rank(), mesh.size())
+            whole = whole[rows.start : rows.stop]
+        local_rows(tensor).copy_(whole)
 
 
-def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """This rank's part of a tensor, as a view, and the row of the whole at which it starts."""
-    if not isinstance(tensor, DTensor):
-        return tensor.detach(), 0
-    mesh = tensor.device_mesh
+def local_rows(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, as a view."""
     with torch.no_grad():
-        return tensor.to_local().detach(), rows_of(
-            len(tensor), mesh.get_local_rank(), mesh.size()
-        ).start
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def rows_of(length: int, rank: int, world_size: int) -> range:

@@ -27,7 +27,7 @@ def list_checkpoints(run: RunDir) -> int:
         files = manifest.files if manifest else []
         size = f"{sum(file.size for file in files) / 1e6:,.1f}" if files else "-"
         print(f"{entry.step:>10} {len(files) or '-':>6} {size:>10}  {state}", flush=True)
-    saves = [event["step"] for event in run.events("checkpoint") if event["tier"] == "disk"]
+    saves = [event["step"] for event in run.disk_saves()]
     if saves and saves[-1] not in [entry.step for entry in entries]:
         print(f"{saves[-1]:>10} {'-':>6} {'-':>10}  missing: it was the last to be saved")
         return Exit.GAVE_UP

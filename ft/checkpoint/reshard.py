@@ -40,7 +40,7 @@ def load(
 ) -> None:
     """Fill `tensors`. `holders` has each old shard's rank, and `held` the shards that are ours."""
     tensors = {name: tensor for name, tensor in sorted(tensors.items()) if tensor.numel()}
-    local = {name: local_rows(tensor)[0] for name, tensor in tensors.items()}
+    local = {name: local_rows(tensor) for name, tensor in tensors.items()}
     lengths = {name: len(tensor) for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
     views = {old: shards.views(content) for old, content in held.items()}
 

@@ -104,7 +104,7 @@ def _stored_after(
     run = generation.run
     # The events say whether storage has anything newer. If not, it is not touched: it may be
     # slow, or down, or stormed by every job that the same outage restarted.
-    saved = max((e["step"] for e in run.events("checkpoint") if e["tier"] == "disk"), default=0)
+    saved = max((e["step"] for e in run.disk_saves()), default=0)
     if step and step >= saved:
         return []
     try:

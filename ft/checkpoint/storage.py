@@ -48,7 +48,7 @@ class Storage:
 
     @classmethod
     def last_used_by(cls, run: RunDir) -> Self:
-        saves = [event for event in run.events("checkpoint") if event["tier"] == "disk"]
+        saves = run.disk_saves()
         folder = saves[-1].get("dir") if saves else run.first_config()["checkpoint"]["dir"]
         return cls.of(CheckpointConfig(dir=folder), run)
 
@@ -91,7 +91,7 @@ class Storage:
     def survey(self, run: RunDir, timeline: Timeline) -> list[Entry]:
         """The checkpoints of a run's current timeline, and those too damaged to tell."""
         run_id, surveyed = run.environment()["run_id"], []
-        once_whole = {e["step"] for e in run.events("checkpoint") if e["tier"] == "disk"}
+        once_whole = {e["step"] for e in run.disk_saves()}
         for entry in self.entries():
             if not (manifest := entry.manifest):
                 if entry.step in once_whole and not entry.problem:
