@@ -35,10 +35,10 @@ STRETCH = 2  # steps; the save starts before the first, so that both can overlap
 
 def measure(cfg: Config, corpus: data.Corpus, folder: Path) -> int:
     group, run = ft.Group.join(cfg.train.device), ft.RunDir(folder)
-    trainer = Trainer(cfg, corpus, group)
-    trainer.load(start := ft.Checkpoint(), run)
+    trainer = Trainer(cfg, corpus, group, run)
+    trainer.load(start := ft.Checkpoint())
     config = replace(cfg.checkpoint, every=0, memory_every=STRETCH + 1, dir=None)
-    generation, faults = ft.Generation.begin(run, group, "bench"), ft.Injector([], run, group.rank)
+    generation, faults = ft.Generation.begin(run, group), ft.Injector([], run, group.rank)
     ours = ft.Checkpointer(config, trainer.state, start, generation, group, faults)
     background, count = (
         dist.new_group(backend="gloo"),
@@ -118,7 +118,8 @@ def bench(cfg: Config) -> int:
     corpus, ranks = data.prepare(cfg.data), device.ranks(cfg.train.device, cfg.launch.nproc)
     with tempfile.TemporaryDirectory(dir=".") as folder, (run := ft.RunDir(folder)).lock():
         run.create({}, {})
-        ft.launch(replace(cfg.launch, max_restarts=0), ranks, run, measure, cfg, corpus, run.path)
+        once, patient = replace(cfg.launch, max_restarts=0), ft.WatchdogConfig(timeout=3600)
+        ft.launch(once, ranks, run, measure, cfg, corpus, run.path, watchdog=patient)
         report(json.loads((run.path / "times.json").read_text()))
     return 0
 

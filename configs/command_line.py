@@ -24,6 +24,7 @@ from ft import Exit, Fatal, InputError, stop
 
 _NAMES = {
     *("run.dir", "run.init_from", "checkpoint.dir", "checkpoint.memory_dir", "launch.node"),
+    "launch.endpoint",
     *("data.path", "data.url", "data.sha256", "data.tokenizer", "data.cache_dir", "data.field"),
 }
 

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from enum import Enum
 from typing import Any
 
+import xxhash
+
 from configs.schema import Config
 
 
@@ -29,7 +31,11 @@ _KINDS = {
     "optim": Kind.DECISION,
     "parallel": Kind.DECISION,
     "parallel.zero": Kind.OPERATIONAL,
-    **dict.fromkeys(["run", "eval", "launch", "checkpoint", "wandb", "inject"], Kind.OPERATIONAL),
+    "elastic": Kind.DECISION,
+    "elastic.batch": Kind.FIXED,
+    "elastic.ranks": Kind.FIXED,
+    **dict.fromkeys(["run", "eval", "launch", "watchdog"], Kind.OPERATIONAL),
+    **dict.fromkeys(["checkpoint", "wandb", "inject"], Kind.OPERATIONAL),
 }
 
 
@@ -55,13 +61,25 @@ def common_to_all_nodes(config: Config) -> dict[str, Any]:
     own = ("launch.", "wandb.", "inject", "run.dir", "data.path", "data.cache_dir")
     flat = flatten(asdict(config))
     common = {k: v for k, v in flat.items() if not k.startswith((*own, "checkpoint.memory_dir"))}
-    return common | {"launch.nnodes": config.launch.nnodes}
+    return common | {key: flat[key] for key in ("launch.nnodes", "launch.endpoint")}
+
+
+def workload(config: Config, processor: str) -> str:
+    """Stands for all that decides how long the phases of a step take."""
+    timed = ("train.micro_batch", "train.threads", "model.", "parallel.", "checkpoint.dir")
+    settings = {k: v for k, v in flatten(asdict(config)).items() if k.startswith(timed)}
+    return xxhash.xxh3_64_hexdigest(repr((settings, processor)).encode())
 
 
 def stored_values(stored: dict[str, Any], kind: Kind) -> dict[str, Any]:
     """The values in a run's `config.yaml`. A key that was added since has its default."""
     flat = flatten(stored)
     return {key: flat.get(key, default) for key, default in values(Config(), kind).items()}
+
+
+def differences(config: Config, other: Config) -> str:
+    theirs = flatten(asdict(other))
+    return ", ".join(f"{k}={v}" for k, v in flatten(asdict(config)).items() if v != theirs[k])
 
 
 def replace(config: Config, changes: dict[str, Any]) -> Config:

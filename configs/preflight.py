@@ -49,21 +49,30 @@ def is_finished(config: Config, run: RunDir) -> bool:
     finished_at = last["step"] if last.get("event") == "finish" else 0
     # From the events, as a relaunch that restores from memory should not need the storage.
     step = run.saved_step()
-    if config.train.steps > step:
+    if config.train.steps > (done := check_length(config, run, step)):
         return False
     storage, timeline = Storage.of(config.checkpoint, run), Timeline.read(run)
-    if config.train.steps < step:
-        raise InputError(f"train.steps={config.train.steps}, but {run.path} is at step {step}")
     in_force = timeline.settings(keys.stored_values(run.first_config(), Kind.DECISION), step)
-    if changes := _changes(in_force | {"train.steps": step}, keys.values(config, Kind.DECISION)):
+    if changes := _changes(in_force | {"train.steps": done}, keys.values(config, Kind.DECISION)):
         raise InputError(
-            f"{run.path} has made all its {step} steps, so this cannot take effect: {changes}. "
+            f"{run.path} has made all its {done} steps, so this cannot take effect: {changes}. "
             "Raise train.steps, or set run.dir"
         )
     # A last checkpoint that was moved away is the user's business. A damaged one is made again.
     stored = [entry for entry in storage.survey(run, timeline) if entry.step == step]
     damaged = any(not entry.manifest or storage.problem(entry.manifest) for entry in stored)
     return finished_at == step and not damaged
+
+
+def check_length(config: Config, run: RunDir, step: int) -> int:
+    """How many of `train.steps` the first `step` steps have made. Refuses if that is too many."""
+    done = step
+    if config.elastic.batch == "per_rank":
+        tokens = run.steps().get(step, {}).get("tokens", 0)
+        done = tokens // (config.train.global_batch * config.model.block_size)
+    if config.train.steps < done:
+        raise InputError(f"train.steps={config.train.steps}, but {run.path} is at step {done}")
+    return done
 
 
 def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: int) -> None:
@@ -96,7 +105,8 @@ def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: 
         run.create(asdict(config), facts | {"data": tokens | {"folder": str(corpus.folder)}})
     if unfamiliar and config.checkpoint.dir:
         storage.claim(run.environment()["run_id"])
-    if (count := config.train.global_batch // config.train.micro_batch) < world_size:
+    count = config.train.global_batch // config.train.micro_batch
+    if count < world_size and config.elastic.batch == "fixed":
         run.warn(
             f"a step has {count} micro-batches, so {world_size - count} of {world_size} ranks "
             "add nothing; raise train.global_batch or lower train.micro_batch"

@@ -3,7 +3,15 @@
 from dataclasses import dataclass, field
 
 from data import DataConfig
-from ft import CheckpointConfig, Fault, LaunchConfig, OptimConfig, ParallelConfig
+from ft import (
+    CheckpointConfig,
+    ElasticConfig,
+    Fault,
+    LaunchConfig,
+    OptimConfig,
+    ParallelConfig,
+    WatchdogConfig,
+)
 from ft.wandb_mirror import WandbConfig
 from gpt import GPTConfig
 
@@ -41,6 +49,8 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
+    watchdog: WatchdogConfig = field(default_factory=WatchdogConfig)
+    elastic: ElasticConfig = field(default_factory=ElasticConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     inject: list[Fault] = field(default_factory=list)

@@ -39,6 +39,11 @@ def _is_node_range(value: str) -> bool:
     return match is not None and 1 <= int(match[1]) <= int(match[2] or match[1])
 
 
+def is_endpoint(value: str) -> bool:
+    match = re.fullmatch(r"[\w.-]+:([0-9]{1,5})", value)
+    return match is not None and 0 < int(match[1]) < 2**16
+
+
 _RULES: dict[str, Rule] = {
     "run.dir": ("a folder", lambda value: bool(value) and "://" not in value),
     "run.init_from": _STORAGE,
@@ -82,6 +87,20 @@ _RULES: dict[str, Rule] = {
     "launch.max_restarts": _NOT_NEGATIVE,
     "launch.timeout": _SECONDS,
     "launch.grace": _SECONDS,
+    "launch.endpoint": ("HOST:PORT", is_endpoint),
+    "launch.last_call": _SECONDS,
+    "launch.max_node_failures": _POSITIVE,
+    "launch.time_limit": ("a number of seconds", _POSITIVE[1]),
+    "watchdog.timeout": (
+        f"auto, or {_SECONDS[0]}",
+        lambda value: value == "auto" or (not isinstance(value, str) and _SECONDS[1](value)),
+    ),
+    "watchdog.first_timeout": _SECONDS,
+    "watchdog.straggler_ratio": ("above 1", lambda value: value > 1),
+    "elastic.batch": _one_of("fixed", "per_rank"),
+    "elastic.ranks": _POSITIVE,
+    "elastic.lr_scaling": _one_of("sqrt", "linear", "none"),
+    "elastic.ramp_steps": _NOT_NEGATIVE,
     "checkpoint.every": _STEPS_OR_AUTO,
     "checkpoint.memory_every": _STEPS_OR_AUTO,
     "checkpoint.keep": _POSITIVE,
@@ -119,6 +138,9 @@ def _problems(config: Config) -> Iterator[str]:
         if values[whole] % values[part]:
             yield f"{whole}={values[whole]} must be a multiple of {part}={values[part]}"
 
+    if config.launch.endpoint and config.launch.node_range()[1] == 1:
+        yield "launch.endpoint is where several nodes meet, so it needs launch.nnodes"
+
     data = config.data
     for name, sources in _READ_BY.items():
         if data.source not in sources and getattr(data, name) != getattr(DataConfig(), name):
@@ -138,6 +160,7 @@ def _problems(config: Config) -> Iterator[str]:
             "step": _POSITIVE,
             "rank": _NOT_NEGATIVE,
             "seconds": _SECONDS,
+            "steps": ("above 0", lambda value: value is None or value > 0),
         }.items():
             if not holds(value := getattr(fault, name)):
                 yield f"inject: {name} must be {wanted}, not {value!r}"

@@ -2,6 +2,7 @@
 
 The same bits on any number of ranks:  gradients, norm, rng, sharding
 The same bits after any failure:       checkpoint, timeline, launcher
+Noticing one, and going on:             pulse, watchdog, elastic, stop
 Proof that it is so:                   inject, harness
 """
 
@@ -13,6 +14,7 @@ from ft.checkpoint import (
     find_checkpoint,
     load_weights,
 )
+from ft.elastic import ElasticConfig
 from ft.errors import Exit, Fatal, InputError
 from ft.gradients import Gradients
 from ft.group import Group
@@ -24,11 +26,13 @@ from ft.rundir import RunDir
 from ft.sharding import ParallelConfig, inference, initialise, shard
 from ft.stop import StopRequest
 from ft.timeline import Generation
+from ft.watchdog import Stragglers, WatchdogConfig
 
 __all__ = [
     "Checkpoint",
     "CheckpointConfig",
     "Checkpointer",
+    "ElasticConfig",
     "Exit",
     "Fatal",
     "Fault",
@@ -44,6 +48,8 @@ __all__ = [
     "Parts",
     "RunDir",
     "StopRequest",
+    "Stragglers",
+    "WatchdogConfig",
     "find_checkpoint",
     "inference",
     "initialise",

@@ -5,7 +5,7 @@ import statistics
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -21,13 +21,20 @@ _RULES = {
     "daly": "Daly's interval for a cost of {cost_s:.2g} s and an MTBF of {mtbf_s:,.0f} s",
     "flush": "no more often, because a save takes {flush_s:.2g} s",
 }
+_WAITING = {
+    "joining": "is joining",
+    "spare": "waits as a spare",
+    "unfit": "is left out while the rest suffice: it keeps failing, or is slow",
+    "cut off": "is left out until it can reach the others",
+    "too few": "waits for more nodes",
+}
 _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
 @contextlib.contextmanager
-def show(run: RunDir, steps: int) -> Iterator[None]:
+def show(run: RunDir) -> Iterator[None]:
     """Show the run's progress and events from now until the block ends."""
-    console, done = Console(run, steps), threading.Event()
+    console, done = Console(run), threading.Event()
 
     def follow() -> None:
         with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to stop
@@ -46,15 +53,16 @@ def show(run: RunDir, steps: int) -> Iterator[None]:
 
 
 class Console:
-    def __init__(self, run: RunDir, steps: int) -> None:
+    def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._steps = steps
+        self._steps = 0
         self._events = jsonl.Follower(run.events_file, from_end=True)
         self._metrics = jsonl.Follower(run.metrics_file, from_end=True)
         self._bar: tqdm[Any] | None = None
         self._recent: deque[jsonl.Row] = deque(maxlen=50)
         self._printed_at = 0.0
         self._group = ""
+        self._nodes: set[str] = set()
         self._said_at: dict[tuple[str, str], float] = {}
         self._failure: jsonl.Row | None = None  # held until we can say where the run resumed
 
@@ -77,15 +85,14 @@ class Console:
         match row["event"]:
             case "start":
                 self._recent.clear()
-                ranks, nodes = row["world_size"], sorted({w["node"] for w in row["workers"]})
-                group = f"{ranks} rank{'s' * (ranks > 1)}"
-                group += f" on {', '.join(nodes[:8])}{' and more' * (len(nodes) > 8)}" * (
-                    len(nodes) > 1
-                )
+                self._nodes = {worker["node"] for worker in row["workers"]}
+                group = _ranks(row["world_size"])
+                if len(self._nodes) > 1 or " on " in self._group:
+                    group += f" on {_some(self._nodes)}"
                 if group != self._group:
                     self._group = group
                     self._say(f"{self._run.path}: {group}")
-            case "failure":
+            case "failure" | "hang":
                 self._tell_failure()
                 self._failure = row
             case "restore" | "initialise" if self._failure:
@@ -97,7 +104,16 @@ class Console:
                 source = row["init_from"]
                 origin = " from step {step} in {root}".format(**source) if source else ""
                 self._say(f"starting with {row['parameters']:,} parameters{origin}")
-            case "decision":
+            case "straggler":
+                self._say(
+                    f"warning: rank {row['rank']} on {row['node']} is a straggler: "
+                    f"it computes {row['ratio']:.1f} times as long as the others"
+                )
+            case "waiting":
+                self._say(f"node {row['node']} {_WAITING[row['reason']]}")
+            case "decision" if row["kind"] == "resize" and row["step"] > 1:
+                self._say(f"from step {row['step']}: the batch for {_ranks(row['world_size'])}")
+            case "decision" if row["kind"] == "settings":
                 changes = ", ".join(f"{key}={value}" for key, value in row["settings"].items())
                 self._say(f"from step {row['step']}: {changes}")
             case "interval" if self._is_news(row, _INTERVAL_NEWS_S):
@@ -111,6 +127,8 @@ class Console:
                 self._say(f"warning: {row['message']}")
             case "sample":
                 self._say("sample:\n" + "\n".join(f"  | {s}" for s in row["text"].split("\n")))
+            case "stop" if self._nodes - set(row["nodes"]):
+                self._say(f"{_some(row['nodes'])} asked to stop; step {row['step']} is saved")
             case "stop":
                 self._say(f"stopped at step {row['step']}; the same command carries on")
             case "finish":
@@ -130,6 +148,7 @@ class Console:
 
     def _show_step(self, row: jsonl.Row) -> None:
         self._recent.append(row)
+        self._steps = row["last_step"]
         status = self._status()
         if sys.stdout.isatty():
             if self._bar is None:
@@ -140,7 +159,7 @@ class Console:
                     dynamic_ncols=True,
                     leave=False,
                 )
-            self._bar.n = row["step"]
+            self._bar.n, self._bar.total = row["step"], self._steps
             self._bar.set_description_str(status, refresh=False)
         overdue = self._bar is None and row["time"] - self._printed_at >= _PLAIN_LINE_EVERY_S
         if overdue or "val_loss" in row or row["step"] == self._steps:
@@ -167,6 +186,14 @@ class Console:
         encoding = sys.stdout.encoding or "utf-8"
         tqdm.write(text.encode(encoding, "replace").decode(encoding), file=sys.stdout)
         sys.stdout.flush()
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count > 1)}"
+
+
+def _some(nodes: Collection[str]) -> str:
+    return ", ".join(sorted(nodes)[:8]) + " and more" * (len(nodes) > 8)
 
 
 def _resumed(row: jsonl.Row) -> str:

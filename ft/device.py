@@ -3,7 +3,9 @@
 import contextlib
 import os
 import platform
+import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -127,6 +129,47 @@ class Copier:
     def close(self) -> None:
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
+
+
+class Stopwatch:
+    """Adds up stretches of this rank's work. A GPU's are timed on the GPU, which runs behind."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[Any] = []
+
+    def resume(self) -> None:
+        if len(self._marks) % 2 == 0:
+            self._mark()
+
+    def pause(self) -> None:
+        if len(self._marks) % 2:
+            self._mark()
+
+    def lap(self) -> float:
+        """The seconds since the last lap. It must be paused."""
+        marks, self._marks = self._marks, []
+        stretches = list(zip(marks[::2], marks[1::2], strict=True))
+        if not self._on_gpu:
+            return sum(end - start for start, end in stretches)
+        marks[-1].synchronize()
+        return sum(start.elapsed_time(end) for start, end in stretches) / 1000
+
+    def _mark(self) -> None:
+        if self._on_gpu:
+            self._marks.append(event := torch.cuda.Event(enable_timing=True))
+            event.record()
+        else:
+            self._marks.append(time.perf_counter() - _seconds_without_a_core())
+
+
+def _seconds_without_a_core() -> float:
+    """How long this thread has been ready to run, and kept waiting. That is the machine's load."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:  # noqa: PTH123
+            return int(file.read(99).split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def processor(device_type: str) -> str:

@@ -8,6 +8,7 @@ class Exit(IntEnum):
     GAVE_UP = 1
     BAD_INPUT = 2
     STOPPED = 75  # EX_TEMPFAIL: the same command carries on
+    REGROUP = 76  # only ever from a worker to its launcher: the state is ready for the next group
 
 
 class Fatal(Exception):

@@ -21,6 +21,8 @@ from ft.errors import Fatal, InputError
 T = TypeVar("T")
 
 STORE_FILE = "FTGPT_STORE_FILE"  # the variable that names a file to meet in, in place of a port
+# Hangs are the watchdog's business. A collective that timed out would fail the rank that waits.
+TIMEOUT = timedelta(days=20)
 
 
 @dataclass(frozen=True)
@@ -28,35 +30,35 @@ class Group:
     rank: int
     size: int
     device: torch.device
-    timeout: timedelta
-    nodes: tuple[int, ...] = ()  # each rank's
+    node: str  # this one's name
+    nodes: tuple[int, ...] = ()  # the number of each rank's
 
     @property
     def leads_node(self) -> bool:
         return self.nodes.index(self.nodes[self.rank]) == self.rank
 
     @classmethod
-    def join(cls, device_type: str = "auto", timeout_s: float = 600) -> "Group":
+    def join(cls, device_type: str = "auto", node: str | None = None) -> "Group":
         """Join the group that torchelastic's environment variables describe."""
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "500")  # a dump of 2,000 delays the restart
         if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
             # Left alone, both back ends listen on an interface that other machines can reach.
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, socket.if_indextoname(1))
         own = device.claim(device_type, int(os.environ["LOCAL_RANK"]))
-        timeout = timedelta(seconds=timeout_s)
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if file := os.environ.get(STORE_FILE):
             store: dist.Store = dist.FileStore(file)
-            store.set_timeout(timeout)
+            store.set_timeout(TIMEOUT)
         else:
-            store = next(dist.rendezvous("env://", timeout=timeout))[0]
+            store = next(dist.rendezvous("env://", timeout=TIMEOUT))[0]
         if dist.is_torchelastic_launched() and os.environ["GROUP_WORLD_SIZE"] == "1":
             # torchrun keeps its store across restarts, with the addresses of the dead in it.
             # Each agent counts restarts for itself, so the count tells attempts apart on one node.
             store = dist.PrefixStore(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
         backend = device.backend(own)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        group = cls(rank, size, own, timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+        group = cls(rank, size, own, node or socket.gethostname())
         return replace(group, nodes=tuple(group.gather(int(os.environ.get("GROUP_RANK", 0)))))
 
     def gather(self, value: T) -> list[T]:

@@ -54,24 +54,24 @@ class Job:
     def output(self) -> str:
         return os.pread(self._output.fileno(), 1 << 24, 0).decode(errors="replace")
 
-    def events(self, name: str) -> list[jsonl.Row]:
+    def events(self, name: str, **fields: Any) -> list[jsonl.Row]:
         self._events += self._log.read()
-        return [row for row in self._events if row["event"] == name]
+        return [row for row in self._events if row.items() >= {"event": name, **fields}.items()]
 
-    def wait_for(self, name: str, count: int = 1) -> jsonl.Row:
-        """Wait for the `count`th event of a kind, and return it."""
-        self._wait_until(
-            lambda: self.process.poll() is not None or len(self.events(name)) >= count, name
+    def wait_for(self, name: str, count: int = 1, **fields: Any) -> jsonl.Row:
+        """Wait for the `count`th event of a kind that has these fields, and return it."""
+        what = f"{name} {fields} number {count}"
+        self.wait_until(
+            lambda: self.process.poll() is not None or len(self.events(name, **fields)) >= count,
+            what,
         )
-        if len(self.events(name)) < count:
-            raise RuntimeError(f"the job ended without {name} number {count}:\n{self.output()}")
-        return self.events(name)[count - 1]
+        if len(rows := self.events(name, **fields)) < count:
+            raise RuntimeError(f"the job ended without {what}:\n{self.output()}")
+        return rows[count - 1]
 
     def wait(self) -> int:
         """Wait until no process of the job is left, and return its exit status."""
-        self._wait_until(
-            lambda: self.process.poll() is not None and not self.processes(), "the end"
-        )
+        self.wait_until(lambda: self.process.poll() is not None and not self.processes(), "the end")
         return self.process.returncode
 
     def processes(self) -> list[psutil.Process]:
@@ -100,7 +100,7 @@ class Job:
             self.signal_all(signal.SIGKILL)
         self.process.wait()
 
-    def _wait_until(self, condition: Callable[[], bool], what: str) -> None:
+    def wait_until(self, condition: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + self._timeout_s
         for polls in itertools.count():
             if polls % 20 == 0:
@@ -119,11 +119,6 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def steps(run_dir: Path) -> dict[int, jsonl.Row]:
-    """Each step's metrics. Where a step was run again, the last row counts."""
-    return {row["step"]: row for row in jsonl.read(RunDir(run_dir).metrics_file)}
-
-
 def final_state(run_dir: Path) -> dict[str, torch.Tensor]:
     """The whole tensors of a finished run, put together without the code that restores them."""
     run = RunDir(run_dir)
@@ -138,7 +133,7 @@ def final_state(run_dir: Path) -> dict[str, torch.Tensor]:
 
 def first_difference(reference: Path, other: Path) -> str | None:
     """Where two finished runs part: at a step, or in a tensor's bytes. None if they never do."""
-    expected, found = steps(reference), steps(other)
+    expected, found = RunDir(reference).steps(), RunDir(other).steps()
     for step in sorted(expected | found):
         for key in _REPRODUCIBLE:
             a, b = expected.get(step, {}).get(key), found.get(step, {}).get(key)

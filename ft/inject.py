@@ -1,5 +1,7 @@
 """Faults that a rank inflicts on itself at an exact point: `inject=[{kind: kill, step: 20}]`."""
 
+import itertools
+import math
 import os
 import signal
 import threading
@@ -13,7 +15,7 @@ from ft import durable
 from ft.rundir import RunDir
 from ft.sharding import local_rows
 
-KINDS = ("kill", "exception", "hang", "slow", "nan")
+KINDS = ("kill", "exception", "hang", "freeze", "spin", "slow", "nan")
 PHASES = (
     "forward",  # before the step's first micro-batch
     "backward",  # after it, with the gradients half summed
@@ -32,7 +34,8 @@ class Fault:
     step: int  # it fires at the first chance from this step on
     rank: int = 0
     phase: str = "forward"
-    seconds: float = 1.0  # of a `slow`
+    seconds: float = 0.1  # that a `slow` loses each time
+    steps: int | None = None  # that a `slow` lasts; by default, until the next restart
 
 
 class Injector:
@@ -44,14 +47,21 @@ class Injector:
             for i, f in enumerate(faults)
         }
         self._pending = {name: fault for name, fault in named.items() if fault.rank == rank}
+        self._slow: list[tuple[Fault, float]] = []  # with the step at which each ends
 
     def reach(self, phase: str, step: int, model: nn.Module | None = None) -> None:
         """Mark a point at which faults can fire."""
         for name, fault in list(self._pending.items()):
             if fault.phase == phase and fault.step <= step:
                 del self._pending[name]  # each phase has one thread, so no other deletes this
-                if self._record(name, fault, step):
-                    _inflict(fault, model)
+                if not self._record(name, fault, step):
+                    continue
+                if fault.kind == "slow":
+                    self._slow.append((fault, step + (fault.steps or math.inf)))
+                _inflict(fault, model)
+        for fault, end in self._slow:
+            if fault.phase == phase and step < end:
+                time.sleep(fault.seconds)
 
     def _record(self, name: str, fault: Fault, step: int) -> bool:
         """Claim the fault's one firing. Otherwise the restart would meet it again, for ever."""
@@ -74,8 +84,10 @@ def _inflict(fault: Fault, model: nn.Module | None) -> None:
             raise RuntimeError("injected exception")
         case "hang":
             threading.Event().wait()
-        case "slow":
-            time.sleep(fault.seconds)
+        case "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        case "spin":
+            sum(itertools.repeat(0))  # in C, so it never lets go of the GIL
         case "nan":
             assert model is not None
 

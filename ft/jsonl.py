@@ -37,11 +37,15 @@ def _lock(file: IO[bytes]) -> None:
 
 
 class Follower:
-    """Reads the rows that a log has gained since the last call, and passes over torn ones."""
+    """Reads the rows that a log has gained since the last call.
+
+    It passes over torn rows, and those of a generation that a later one had already replaced.
+    """
 
     def __init__(self, path: Path, *, from_end: bool = False) -> None:
         self._path = path
         self._offset = path.stat().st_size if from_end and path.exists() else 0
+        self._generation = 0
 
     def read(self) -> list[Row]:
         rows: list[Row] = []
@@ -57,9 +61,15 @@ class Follower:
                     row = json.loads(line)
                 except ValueError:
                     continue
-                if isinstance(row, dict):
+                if isinstance(row, dict) and self._is_current(row.get("generation")):
                     rows.append(row)
         return rows
+
+    def _is_current(self, generation: object) -> bool:
+        if isinstance(generation, int):
+            self._generation = max(self._generation, generation)
+            return generation == self._generation
+        return True
 
 
 def read(path: Path) -> list[Row]:

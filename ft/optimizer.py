@@ -26,7 +26,7 @@ class OptimConfig:
     clip: float = 1.0  # the largest gradient norm, or 0 for no clipping
 
 
-def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
+def learning_rate(config: OptimConfig, step: float, steps: int) -> float:
     """The rate for update number `step` of `steps`, counted from 1. It keeps no state."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps

@@ -32,7 +32,7 @@ class RunDir:
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.decisions_file = self.path / "decisions.jsonl"
-        self.rendezvous_file = self.path / "rendezvous"
+        self.generation: int | None = None  # a rank's, which its rows then carry
 
     @contextlib.contextmanager
     def lock(self, *, shared: bool = False) -> Iterator[None]:
@@ -112,11 +112,18 @@ class RunDir:
     def log_file(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.log"
 
+    def hang_folder(self, generation: int) -> Path:
+        return self.path / "logs" / f"hang-{generation:06d}"
+
     def log_event(self, event: str, **fields: Any) -> None:
-        jsonl.append(self.events_file, {"time": time.time(), "event": event, **fields})
+        self._log(self.events_file, {"event": event, **fields})
 
     def log_metrics(self, **fields: Any) -> None:
-        jsonl.append(self.metrics_file, {"time": time.time(), **fields})
+        self._log(self.metrics_file, fields)
+
+    def _log(self, file: Path, fields: jsonl.Row) -> None:
+        stamp = {"generation": self.generation} if self.generation else {}
+        jsonl.append(file, {"time": time.time(), **fields, **stamp})
 
     def warn(self, message: str) -> None:
         """Tell the user, and keep it on record."""
@@ -132,6 +139,15 @@ class RunDir:
         for row in self.events("initialise", "restore", "checkpoint"):
             step = max(step, row["step"]) if row["event"] == "checkpoint" else row["step"]
         return step
+
+    def steps(self) -> dict[int, jsonl.Row]:
+        """Each step's metrics. A step that is made again replaces itself and all after it."""
+        steps: dict[int, jsonl.Row] = {}
+        for row in jsonl.read(self.metrics_file):
+            while steps and next(reversed(steps)) >= row["step"]:
+                steps.popitem()
+            steps[row["step"]] = row
+        return steps
 
     def events(self, *names: str) -> list[jsonl.Row]:
         return [row for row in jsonl.read(self.events_file) if row.get("event") in names]

@@ -1,18 +1,25 @@
 """Requests to stop. A signal only leaves a note, which the ranks act on together."""
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from ft import pulse
+from ft.pulse import Order
+
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
 class StopRequest:
-    def __init__(self) -> None:
-        self.since: float | None = None
+    """True once this process should halt: for a signal, the `deadline`, or its launcher's order."""
+
+    def __init__(self, deadline: float = math.inf) -> None:
         self.interrupts = 0
+        self._deadline = deadline  # in Unix seconds
+        self._signalled = False
         self._before = _handle_with(self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
@@ -20,11 +27,16 @@ class StopRequest:
         _restore(self._before)
 
     def _note(self, number: int, _frame: object) -> None:
-        self.since = self.since or time.monotonic()
+        self._signalled = True
         self.interrupts += number == signal.SIGINT
 
+    @property
+    def leaving(self) -> bool:
+        """Whether the halt is for good, and not just to form another group."""
+        return self._signalled or time.time() >= self._deadline or pulse.page.order == Order.STOP
+
     def __bool__(self) -> bool:
-        return self.since is not None
+        return self.leaving or pulse.page.order == Order.REGROUP
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ woke up) is ignored by every reader.
 """
 
 import json
+import math
 import os
 import time
 import uuid
@@ -17,11 +18,21 @@ from pathlib import Path
 from typing import Any
 
 from ft import durable, jsonl
-from ft.errors import Fatal, InputError
+from ft.errors import InputError
 from ft.group import Group
 from ft.rundir import RunDir
 
 Settings = dict[str, Any]  # dotted key to value
+
+# Each kind of decision, and the fields that it has besides its step and generation.
+_KINDS: dict[str, dict[str, type]] = {
+    "settings": {"settings": dict},
+    "resize": {"world_size": int, "base": int},
+}
+
+
+class Superseded(Exception):
+    """These ranks were given up for lost, and the run has gone on without them."""
 
 
 @dataclass
@@ -42,7 +53,7 @@ class Timeline:
             (timeline.ignored if too_late else timeline.decisions).append(row)
         return timeline
 
-    def in_force(self, step: float = float("inf")) -> list[jsonl.Row]:
+    def in_force(self, step: float = math.inf) -> list[jsonl.Row]:
         """The decisions that the state after `step` embodies."""
         standing: list[jsonl.Row] = []
         for new in self.decisions:
@@ -59,7 +70,7 @@ class Timeline:
             )
         return decisions == self.in_force(step)
 
-    def settings(self, first: Settings, step: float = float("inf")) -> Settings:
+    def settings(self, first: Settings, step: float = math.inf) -> Settings:
         """The settings with which `step` is made, given the first launch's."""
         settings = dict(first)
         for row in self.in_force(step):
@@ -67,10 +78,12 @@ class Timeline:
                 settings.update(row["settings"])
         return settings
 
-    def settings_hold_until(self, step: int, last_step: int) -> int:
-        """The last step that is made with the same settings as `step`."""
-        changes = [r["step"] for r in self.in_force() if r["kind"] == "settings"]
-        return min([last_step] + [change - 1 for change in changes if change > step])
+    def resizes(self, step: float = math.inf) -> list[jsonl.Row]:
+        return [row for row in self.in_force(step) if row["kind"] == "resize"]
+
+    def unchanged_until(self, step: int) -> int | None:
+        """The last step that is made under the same decisions as `step`, if another follows."""
+        return min((r["step"] - 1 for r in self.in_force() if r["step"] > step), default=None)
 
 
 @dataclass
@@ -110,9 +123,9 @@ class Generation:
         return cls(run, Timeline._of(run, rows), [claim.token for claim in claims])
 
     @classmethod
-    def begin(cls, run: RunDir, group: Group, node: str) -> "Generation":
+    def begin(cls, run: RunDir, group: Group) -> "Generation":
         """Claim the next generation for a group that has just formed."""
-        workers = group.gather({"rank": group.rank, "pid": os.getpid(), "node": node})
+        workers = group.gather({"rank": group.rank, "pid": os.getpid(), "node": group.node})
 
         def claim() -> dict[str, Any]:
             claimed = cls.claim(run)
@@ -122,22 +135,31 @@ class Generation:
             return {"tokens": claimed.tokens, "timeline": asdict(claimed.timeline)}
 
         claimed = group.lead(claim)
+        run.generation = len(claimed["tokens"])
         return cls(run, Timeline(**claimed["timeline"]), claimed["tokens"])
 
     def check(self) -> None:
         if _claim_file(self.run, self.number + 1).exists():
-            raise Fatal(f"another job has taken over {self.run.path}")
+            # Not Fatal: the claim may be that of a rank that was frozen as it made it.
+            raise Superseded(f"another group has taken over {self.run.path}")
 
-    def change_settings(self, group: Group, first: Settings, wanted: Settings, step: int) -> None:
-        """Record that `wanted` holds from `step` on, unless it is what was last decided."""
+    def change_settings(
+        self, group: Group, first: Settings, wanted: Settings, step: int, at_once: bool = False
+    ) -> None:
+        """Record that `wanted` holds from `step` on.
+
+        If it is what was last decided, it keeps the step that it was given then, unless `at_once`.
+        """
         latest = self.timeline.settings(first)
-        if wanted == latest:
+        if wanted == latest and (not at_once or wanted == self.timeline.settings(first, step)):
             return
         # The new row supersedes later ones, so it must carry what they changed, too.
         before = self.timeline.settings(first, step - 1)
         changed = {k: v for k, v in wanted.items() if v != before[k] or v != latest[k]}
-        row = group.lead(lambda: self.record(kind="settings", step=step, settings=changed))
-        self.timeline.decisions.append(row)
+        self.decide(group, kind="settings", step=step, settings=changed)
+
+    def decide(self, group: Group, **decision: Any) -> None:
+        self.timeline.decisions.append(group.lead(lambda: self.record(**decision)))
 
     def record(self, **decision: Any) -> jsonl.Row:
         self.check()
@@ -172,10 +194,11 @@ def _read_rows(run: RunDir) -> list[jsonl.Row]:
     for number, line in enumerate(content.split(b"\n")[:-1], start=1):
         try:
             row = json.loads(line)
-            if not isinstance(row["generation"], int) or not isinstance(row["step"], int):
-                raise TypeError("its step and generation must be whole numbers")
-            if row["kind"] != "settings" or not isinstance(row["settings"], dict):
+            if row["kind"] not in _KINDS:
                 raise TypeError(f"this ftgpt knows no such decision of kind {row['kind']}")
+            for name, kind in {"generation": int, "step": int, **_KINDS[row["kind"]]}.items():
+                if not isinstance(row[name], kind):
+                    raise TypeError(f"its {name} must be of type {kind.__name__}")
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{run.decisions_file}, line {number}: {error!r}") from error
         rows.append(row)

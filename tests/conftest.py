@@ -1,9 +1,10 @@
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import SMALL, TRAIN, call_train, write_text
+from support import ENDLESS, SMALL, TRAIN, call_train, write_text
 
 import ft
 from ft import harness, launcher
@@ -48,6 +49,34 @@ def start(small, tmp_path):
         return harness.Job([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
 
     return start
+
+
+@pytest.fixture
+def nodes(start, tmp_path):
+    """Starts a launcher of one rank, with a memory of its own, for each name."""
+    with contextlib.ExitStack() as stack:
+
+        def nodes(names, *overrides, **options):
+            common = ["launch.nproc=1", "launch.addr=127.0.0.1", "checkpoint.memory_every=1"]
+            common += [f"launch.nnodes={len(names)}", *overrides]
+            own = [[f"launch.node={n}", f"checkpoint.memory_dir={tmp_path}/ram/{n}"] for n in names]
+            return [stack.enter_context(start(*common, *mine, **options)) for mine in own]
+
+        yield nodes
+
+
+@pytest.fixture
+def ends_as_if_undisturbed(run):
+    """Takes an ENDLESS run that has stopped two steps further, and compares the bytes."""
+
+    def check(stopped):
+        step = stopped.events("stop")[-1]["step"]
+        rest = [*ENDLESS, f"train.steps={step + 2}", "launch.nproc=1", "eval.every=0"]
+        calm = run(*rest, "checkpoint.every=0", name="calm").run
+        assert run(*rest).run.events("restore")[-1]["step"] == step
+        assert harness.first_difference(calm.path, stopped.path) is None
+
+    return check
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ import train
 
 ROOT = Path(__file__).parent.parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--max-restarts=1", "--master-addr=127.0.0.1", str(ROOT / "train.py")]
 FTGPT = str(Path(sys.executable).with_name("ftgpt"))
 
 # Round sizes hide bugs: 5 micro-batches, 257 tokens and a width of 22 divide among few ranks,
@@ -41,8 +43,12 @@ SMALL = [
     # So that a test can say which step a kill goes back to. test_tiers.py has the defaults.
     "checkpoint.memory_every=0",
     "checkpoint.blocking=true",
+    # So that an injected hang can hold a job still. test_hangs.py has the default.
+    "watchdog.timeout=500",
     "wandb.mode=disabled",
 ]
+# For a run that a test ends. The rate is constant, so that its length does not enter the bits.
+ENDLESS = ["train.steps=1000000", "optim.min_lr_ratio=1"]
 
 
 def call_train(overrides):
@@ -91,7 +97,7 @@ def resume(group, folder, config, parts, faults=()):
     if group.rank == 0 and not run.environment_file.exists():
         run.path.mkdir(exist_ok=True)
         run.create({"checkpoint": {"dir": config.dir}}, {})
-    generation = ft.Generation.begin(run, group, "node")
+    generation = ft.Generation.begin(run, group)
     found = ft.find_checkpoint(config, generation, group)
     if found.step:
         found.load(parts, group)
@@ -107,7 +113,8 @@ def on_ranks(count, function, *args):
     """Call `function(group, *args)` on real gloo ranks, and return each rank's result."""
     with tempfile.TemporaryDirectory() as folder, (run := ft.RunDir(folder)).lock():
         try:
-            ft.launch(ft.LaunchConfig(max_restarts=0), count, run, _call, folder, function, args)
+            config, watchdog = ft.LaunchConfig(max_restarts=0), ft.WatchdogConfig(timeout=500)
+            ft.launch(config, count, run, _call, folder, function, args, watchdog=watchdog)
         finally:
             for log in run.path.glob("logs/*"):
                 print(log.read_text())

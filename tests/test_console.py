@@ -10,7 +10,7 @@ from ft.console import Console
 def shown(tmp_path, capsys):
     def shown(*rows):
         run = RunDir(tmp_path)
-        console = Console(run, steps=100)
+        console = Console(run)
         for row in rows:
             jsonl.append(run.events_file if "event" in row else run.metrics_file, row)
         console.refresh()
@@ -22,7 +22,7 @@ def shown(tmp_path, capsys):
 
 STEPS = [
     {"time": 100 + 5 * step, "step": step, "loss": 2.5, "tokens": 1000 * step}
-    | {"tokens_per_s": 200, "mfu": 0.4}
+    | {"tokens_per_s": 200, "mfu": 0.4, "last_step": 100}
     for step in (1, 2, 3)
 ]
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ft import Fatal, Generation, InputError, RunDir, jsonl
-from ft.timeline import Timeline
+from ft import Generation, InputError, RunDir, jsonl
+from ft.timeline import Superseded, Timeline
 
 FIRST = {"a": 0, "b": 0}
 
@@ -31,7 +31,7 @@ def test_a_change_rewrites_the_future_and_never_the_past(tmp_path_factory, resum
     timeline = Timeline.read(run)
     assert {step: timeline.settings(FIRST, step) for step in expected} == expected
     for step in expected:
-        until = timeline.settings_hold_until(step, 7)
+        until = min(timeline.unchanged_until(step) or 7, 7)
         assert until >= step
         assert all(expected[later] == expected[step] for later in range(step, until + 1))
 
@@ -41,7 +41,7 @@ def test_a_superseded_writer_is_stopped_or_else_ignored(tmp_path):
     old = Generation.claim(run)
     decide(old, 2, a=1)
     new = Generation.claim(run)
-    with pytest.raises(Fatal, match="taken over"):
+    with pytest.raises(Superseded, match="taken over"):
         decide(old, 3, a=2)
     old.check = lambda: None  # as if it froze between its check and its write
     decide(old, 3, a=2)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
-from ft import jsonl
+from ft import jsonl, pulse
 from ft.checkpoint import peer
 from ft.checkpoint.archive import Archive
 from ft.checkpoint.config import CheckpointConfig
@@ -27,7 +27,7 @@ from ft.checkpoint.snapshots import Camera, Snapshot
 from ft.checkpoint.state import Parts
 from ft.checkpoint.storage import Storage
 from ft.checkpoint.tier import Tier
-from ft.errors import Fatal
+from ft.errors import Exit, Fatal
 from ft.group import Group
 from ft.inject import Injector
 from ft.timeline import Generation
@@ -153,10 +153,36 @@ class Checkpointer:
 
     def finish(self, step: int) -> None:
         """Put `step` in storage, wait for it, and free the RAM. Raises Fatal if it is not saved."""
+        pulse.enter("save")
         if problem := self._store(step):
             raise Fatal(f"cannot save step {step}: {problem}")
+        self._close(free_ram=True)
+
+    def halt(self, step: int, leaving: bool) -> Exit:
+        """Leave `step` where the next group will find it, and in storage if a node is `leaving`."""
+        pulse.enter("save")
+        mine = (self._group.nodes[self._group.rank], self._group.node)
+        leavers = dict(filter(None, self._group.gather(mine if leaving else None)))
+        everyone = len(leavers) == len(set(self._group.nodes))
+        self._drain()
+        if step and self._in_ram and not everyone:
+            self._start(step, [self._peer] if self._peers else [])
+            self._drain()
+        safe = (self._peer if self._peers else self._memory).safe
+        in_ram = all(self._group.gather(safe and safe.step == step))
+        problem = self._store(step) if step and (leavers or not in_ram) else None
+        if problem and everyone:
+            raise Fatal(f"cannot save step {step}: {problem}")
+        stopped = bool(leavers) and not problem
+        if self._group.rank == 0:
+            event = "stop" if stopped else "regroup"
+            self._run.log_event(event, step=step, nodes=list(leavers.values()))
+        self._close(free_ram=stopped and mine[0] in leavers)
+        return Exit.STOPPED if stopped else Exit.REGROUP
+
+    def _close(self, free_ram: bool) -> None:
         self._cleanup.close()
-        if self._group.leads_node:
+        if free_ram and self._group.leads_node:
             self._ram.remove()
         self._group.gather(None)  # a node is shut down once rank 0 is done, so it must be clean
 
@@ -192,6 +218,7 @@ class Checkpointer:
         if not (free := [slot for slot in self._slots if slot not in taken]):
             return False
         snapshot, take = self._camera.aim(step, free[0])
+        pulse.page.copying = True
         self._memory.start(snapshot, take)
         taking = self._memory.job
         assert taking
@@ -205,6 +232,7 @@ class Checkpointer:
         taking.result()
         assert self._peers and snapshot.content and snapshot.label
         self._faults.reach("send", snapshot.step)
+        pulse.tick("send")  # if the ring stalls, the rank that never got here is the cause
         return self._peers.swap(snapshot.content, snapshot.label.to_json()) or snapshot.slot.problem
 
     def _flush(self, snapshot: Snapshot, taking: Future[Any]) -> str | None:
@@ -223,6 +251,7 @@ class Checkpointer:
         if not snapshot or not job:
             return
         outcome = job.result()
+        pulse.page.copying = bool(self._memory.pending)
         if tier.pace and failed:
             tier.pace.failed()
         elif tier.pace:
@@ -264,13 +293,16 @@ class Checkpointer:
             self._publishing = self._disk.thread.submit(self._commit, manifest, problem)
 
     def _commit(self, manifest: Manifest, problem: str | None) -> str | None:
-        if (problem := self._archive.publish(manifest, problem)) and self._disk.pace:
+        with pulse.background("save"):
+            problem = self._archive.publish(manifest, problem)
+        if problem and self._disk.pace:
             self._disk.pace.failed()
         return problem
 
     def _drain(self) -> str | None:
         """Wait for all that is under way. Returns what the last save to storage ran into."""
-        for tier in self._tiers:
-            if tier.job:
-                self._settle(tier, any(self._group.gather(tier.job.result().problem)))
-        return self._group.lead(lambda: self._publishing.result() if self._publishing else None)
+        with pulse.during("save"):
+            for tier in self._tiers:
+                if tier.job:
+                    self._settle(tier, any(self._group.gather(tier.job.result().problem)))
+            return self._group.lead(lambda: self._publishing.result() if self._publishing else None)

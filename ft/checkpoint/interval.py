@@ -52,9 +52,9 @@ def history(events: Sequence[jsonl.Row], tier: str) -> tuple[float, int]:
             case "restore" | "initialise" if failed:
                 failures += TIERS.index(event.get("source", "disk")) >= TIERS.index(tier)
                 failed = False
-            case "stop" | "finish":
+            case "stop" | "regroup" | "finish":
                 running = False
-            case "checkpoint" | "failure":
+            case "checkpoint" | "failure" | "hang":
                 pass
             case _:
                 continue  # a launcher may write others long after the group's end

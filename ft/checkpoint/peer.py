@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ft.checkpoint.memory import Memory
-from ft.group import Group
+from ft.group import TIMEOUT, Group
 
 SLOTS = 2  # the last copy that all ranks completed, and the one that is arriving
 
@@ -34,7 +34,7 @@ class Peers:
             if partner[sender] == group.rank
         }
         # A group of its own: a second thread on the training group would deadlock it.
-        self._channel = dist.new_group(backend="gloo", timeout=group.timeout)
+        self._channel = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def swap(self, shard: mmap.mmap, label: str) -> str | None:
         """Send our shard, and keep those that are sent to us. Returns what went wrong, if any."""

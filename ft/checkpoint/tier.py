@@ -5,8 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from ft import pulse
 from ft.checkpoint.interval import Pace
 from ft.checkpoint.snapshots import Snapshot
+
+_PHASES = {"memory": "snapshot", "peer": "send", "disk": "save"}
 
 
 class Outcome(NamedTuple):
@@ -34,7 +37,8 @@ class Tier:
     def start(self, snapshot: Snapshot, work: Callable[[], str | None]) -> None:
         def timed() -> Outcome:
             began = time.thread_time()
-            return Outcome(work(), time.thread_time() - began)
+            with pulse.background(_PHASES[self.name]):
+                return Outcome(work(), time.thread_time() - began)
 
         self.job, self.pending, self.began = self.thread.submit(timed), snapshot, time.monotonic()
         if self.pace:

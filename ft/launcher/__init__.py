@@ -1,9 +1,14 @@
-"""Starting workers, and starting them again. Start with `agent`."""
+"""Starting workers, and starting them again. Start with `agent`.
+
+On this node:   crew, and the worker and child that each of its ranks is
+Between nodes:  cluster goes from round to round by notes on a board; lookout watches the others
+When one ends:  verdict names the culprit, and says who goes on
+"""
 
 from ft.launcher.agent import launch
 from ft.launcher.child import preload
 from ft.launcher.config import LaunchConfig
-from ft.launcher.rendezvous import roll_call
+from ft.launcher.roll_call import roll_call
 from ft.launcher.worker import exit_at_once, torchrun_rank
 
 __all__ = ["LaunchConfig", "exit_at_once", "launch", "preload", "roll_call", "torchrun_rank"]

@@ -5,20 +5,15 @@ with an underscore are the ones that it asks a subclass to fill in; no other fil
 """
 
 import contextlib
+import dataclasses
+import math
 import os
-import signal
-import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
-from concurrent.futures import Future
-from dataclasses import dataclass
-from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed.elastic.agent.server import (
     RunResult,
     SimpleElasticAgent,
@@ -27,203 +22,224 @@ from torch.distributed.elastic.agent.server import (
     WorkerState,
 )
 from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
+from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from ft.errors import Exit, Fatal, InputError
-from ft.group import STORE_FILE
-from ft.launcher import rendezvous, worker
-from ft.launcher.child import Child
+from ft.launcher import child, network, rendezvous, worker
+from ft.launcher.cluster import Cluster, Over, SingleNode
 from ft.launcher.config import LaunchConfig
+from ft.launcher.crew import Crew
 from ft.launcher.progress import Progress
+from ft.launcher.verdict import Testimony, Verdict
+from ft.pulse import Order
 from ft.rundir import RunDir
 from ft.stop import StopRequest
+from ft.watchdog.config import WatchdogConfig
+from ft.watchdog.evidence import stack_file
+from ft.watchdog.limits import Limits
+from ft.watchdog.watch import Stall, Watch
 
-_POLL_S = 0.1  # for signals; a worker's death ends the wait at once
-_BLAME_S = 5.0  # how long a broken collective may wait for its cause to show
+_POLL_S = 0.1
+_NO_LAST_SAVE = "stopped without a last save; the same command resumes the run"
 
 
 def launch(
-    config: LaunchConfig, nproc: int, run: RunDir, work: Callable[..., int], *args: Any
+    config: LaunchConfig,
+    nproc: int,
+    run: RunDir,
+    work: Callable[..., int],
+    *args: Any,
+    watchdog: WatchdogConfig | None = None,
+    workload: str = "",
+    deadline: float = math.inf,
 ) -> Exit:
-    """Run `work(*args)` on `nproc` ranks, and start them all again whenever one fails."""
-    addr, interface = rendezvous.address(config)
-    handler = rendezvous.handler(config, run, addr)
+    """Run `work(*args)` on `nproc` ranks, and start them all again whenever one fails or hangs.
+
+    What the watchdog learns holds for launches with the same `workload`. At the `deadline`, in Unix
+    seconds, this node asks to stop.
+    """
+    addr, interface = network.address(config)
     spec = WorkerSpec(
         role="trainer",
         local_world_size=nproc,
         entrypoint=work,
         args=args,
-        rdzv_handler=handler,
+        rdzv_handler=rendezvous.Alone(),  # each round brings its own
         local_addr=addr,
         max_restarts=sys.maxsize,  # torchelastic's count never refills, so we keep our own
         monitor_interval=1e-3,
     )
+    limits, alone = Limits(watchdog or WatchdogConfig(), run, workload), config.node_range()[1] == 1
+    nodes = SingleNode(config, run, nproc) if alone else Cluster(config, run, nproc, addr)
     try:
-        with contextlib.closing(StopRequest()) as stop:
-            _Agent(spec, config, run, stop, interface).run()
-    except _Ended as end:
-        return end.status
-    finally:
-        if config.node_range()[1] == 1:  # this closes it for every node, and for good
-            handler.shutdown()
-    raise Fatal("the rendezvous was closed")
+        with contextlib.closing(nodes), contextlib.closing(StopRequest(deadline)) as stop:
+            agent = _Agent(spec, config, run, nodes, limits, stop, interface)
+            child.warm_up()  # or the group would wait for this node's imports
+            agent.run()
+    except Over as over:
+        return _conclude(over.verdict, config, run)
+    raise AssertionError("the agent's loop has no other end")
 
 
-@dataclass
-class _Ended(Exception):
-    """Leaves torchelastic's loop, whose own way out waits for every node, dead ones included."""
+def _conclude(verdict: Verdict, config: LaunchConfig, run: RunDir) -> Exit:
+    if verdict.status == Exit.BAD_INPUT:
+        raise InputError(verdict.message)
+    if verdict.status == Exit.GAVE_UP:
+        gave_up = f"gave up after {config.max_restarts} restarts with no progress"
+        raise Fatal(verdict.message or f"{gave_up}: {_last_failure(verdict)}")
+    if message := verdict.message or _NO_LAST_SAVE * verdict.failed:
+        run.warn(message)
+    return Exit(verdict.status or 0)
 
-    status: Exit
+
+def _last_failure(verdict: Verdict) -> str:
+    """The culprit, and what it printed since it last started."""
+    if not verdict.events:
+        return "the nodes keep losing one another"
+    event = verdict.events[0]
+    text = f"rank {event['rank']} {event['cause']}"
+    with contextlib.suppress(KeyError, OSError), Path(event["log"]).open("rb") as log:
+        text += f" (see {event['log']})"
+        log.seek(max(log.seek(0, os.SEEK_END) - 8000, 0))
+        printed = ("\n" + log.read().decode(errors="replace")).split(f"\n{worker.LOG_HEADER}")[-1]
+        text += "\n" + printed.partition("\n")[2]
+    return text.rstrip()
 
 
 class _Agent(SimpleElasticAgent):
     def __init__(
-        self, spec: WorkerSpec, config: LaunchConfig, run: RunDir, stop: StopRequest, interface: str
+        self,
+        spec: WorkerSpec,
+        config: LaunchConfig,
+        run: RunDir,
+        nodes: SingleNode,
+        limits: Limits,
+        stop: StopRequest,
+        interface: str,
     ) -> None:
         super().__init__(spec)
-        self._config = config
-        self._run = run
-        self._stop = stop
-        self._interface = interface
+        self._config, self._run, self._nodes = config, run, nodes
+        self._limits, self._stop = limits, stop
         self._progress = Progress(run, config.max_restarts)
-        self._store_env: dict[str, str] = {}
-        self._children: dict[int, Child] = {}  # by rank
-        self._reports: dict[int, dict[str, Any] | None] = {}  # None for one that died
+        names = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+        self._env = {name: os.environ.get(name, interface) for name in names}
+        self._crew: Crew | None = None
+        self._leaving_since: float | None = None
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
-        # On a thread, since it blocks through signals, and at a torn file through its timeout.
-        outcome: Future[None] = Future()
-        threading.Thread(target=self._join, args=(worker_group, outcome), daemon=True).start()
-        deadline = time.monotonic() + self._config.timeout
-        while not futures.wait([outcome], _POLL_S).done:
-            self._leave_if_over()
-            if self._stop:
-                raise _Ended(Exit.STOPPED)
-            if time.monotonic() > deadline:
-                self._run.warn(f"too few nodes for launch.nnodes={self._config.nnodes}; stopping")
-                raise _Ended(Exit.STOPPED)
-        outcome.result()
+        def assign(handler: RendezvousHandler) -> WorkerGroup:
+            # In a group of its own, because an attempt that was given up may yet complete.
+            group = WorkerGroup(dataclasses.replace(worker_group.spec, rdzv_handler=handler))
+            super(_Agent, self)._rendezvous(group)
+            return group
 
-    def _join(self, worker_group: WorkerGroup, outcome: Future[None]) -> None:
-        while not outcome.done():
-            try:
-                super()._rendezvous(worker_group)
-                self._store_env = self._open_workers_store(worker_group)
-                outcome.set_result(None)
-            except (dist.DistStoreError, RendezvousTimeoutError):
-                continue  # a node died while the group was forming
-            except Exception as error:
-                outcome.set_exception(Fatal(f"the nodes cannot form a group: {error!r}"))
-
-    def _open_workers_store(self, worker_group: WorkerGroup) -> dict[str, str]:
-        """A fresh store for this generation, and the variables that lead a worker to it."""
-        if self._config.node_range()[1] == 1:
-            # A TCP store would ask DNS for the name of each client, even on loopback.
-            (file := self._run.path.resolve() / "store").unlink(missing_ok=True)
-            return {STORE_FILE: str(file)}
-        assert worker_group.store and worker_group.spec.local_addr
-        if worker_group.group_rank == 0:
-            self._workers_store = rendezvous.open_store(worker_group.spec.local_addr)
-            worker_group.store.set("port", str(self._workers_store.port))
-        return {
-            "MASTER_ADDR": str(worker_group.master_addr),
-            "MASTER_PORT": worker_group.store.get("port").decode(),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-        }
+        group, store = self._nodes.form(assign, self._wait)
+        worker_group.workers, worker_group.group_rank = group.workers, group.group_rank
+        self._env |= store
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self._reports = {}
-        spec = worker_group.spec
-        for member in worker_group.workers:
-            env = {
+        spec, members = worker_group.spec, worker_group.workers
+        environments = {
+            member.global_rank: {
                 "RANK": str(member.global_rank),
                 "WORLD_SIZE": str(member.world_size),
                 "LOCAL_RANK": str(member.local_rank),
                 "LOCAL_WORLD_SIZE": str(spec.local_world_size),
                 "GROUP_RANK": str(worker_group.group_rank),
-                **self._store_env,
+                **self._env,
             }
-            for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-                env[variable] = os.environ.get(variable, self._interface)
-            log = self._run.log_file(f"rank-{member.global_rank}")
-            arguments = (spec.entrypoint, spec.args)
-            self._children[member.global_rank] = Child(worker.main, arguments, log, **env)
-        return {w.local_rank: self._children[w.global_rank].pid for w in worker_group.workers}
+            for member in members
+        }
+        assert callable(spec.entrypoint)
+        order = Order.STOP if self._is_leaving() or self._nodes.last else Order.NONE
+        self._crew = crew = Crew(self._run, environments, spec.entrypoint, spec.args, order)
+        self._limits.recall()
+        self._watch = Watch(crew.pages(), self._limits, crew.frozen)
+        # Ranks that start with the order to stop have nothing to do but save, and no second try.
+        self._may_be_stuck = order != Order.STOP
+        return {member.local_rank: crew.pid(member.global_rank) for member in members}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        self._listen(_POLL_S)
-        reports = list(filter(None, self._reports.values()))
-        for report in reports:
-            if "fatal" in report:
-                raise (InputError if report["status"] == Exit.BAD_INPUT else Fatal)(report["fatal"])
-        statuses = [report["status"] for report in reports if "status" in report]
-        if len(statuses) == len(self._children):
-            raise _Ended(Exit(statuses[0]))
-        if failed := len(statuses) < len(self._reports):
-            self._leave_if_over()
-            self._record_failure(worker_group)
-        if self._stop.since:
-            impatient = self._stop.interrupts > 1
-            if failed or impatient or time.monotonic() > self._stop.since + self._config.grace:
-                self._run.warn("stopped without a last save; the same command resumes the run")
-                raise _Ended(Exit.STOPPED)
-            for child in self._children.values():
-                child.signal(signal.SIGTERM)
-        return RunResult(WorkerState.FAILED if failed else WorkerState.HEALTHY)
+        crew, lookout = self._crew, self._nodes.lookout
+        assert crew
+        self._wait()
+        stalls = self._watch.stalls()
+        if worker_group.group_rank == 0:
+            self._limits.record()
+        if self._limits.config.evict and any(page.straggling for page in crew.pages().values()):
+            self._nodes.evict()
+        if self._is_leaving():
+            crew.order(Order.STOP)
+        elif lookout and lookout.can_do_better:
+            crew.order(Order.REGROUP)
+        if not (
+            crew.has_ended() or stalls or self._is_stuck(crew) or (lookout and lookout.alarmed)
+        ):
+            return RunResult(WorkerState.HEALTHY)
 
-    def _leave_if_over(self) -> None:
-        """A run that has ended must not be failed, or started again, by its ranks' last gasps."""
-        if (status := self._progress.ending()) is not None:
-            raise _Ended(status)
+        if any(report == {"status": Exit.FINISHED} for report in crew.reports()):
+            raise Over(Verdict(status=Exit.FINISHED))
+        self._follow(self._nodes.judge(lambda: self._testify(crew, stalls), self._wait), crew)
+        return RunResult(WorkerState.FAILED)  # which to torchelastic means: start again
 
-    def _listen(self, timeout_s: float) -> None:
-        silent = {r: child for r, child in self._children.items() if r not in self._reports}
-        ready = wait([child.connection for child in silent.values()], timeout_s)
-        self._reports |= {r: c.receive() for r, c in silent.items() if c.connection in ready}
+    def _testify(self, crew: Crew, stalls: list[Stall]) -> Testimony:
+        testimony = Testimony(lives=self._nodes.lives(), spent=self._progress.is_spent())
+        if not (halted := [report for report in crew.reports() if "status" in report]):
+            testimony.suspicion, testimony.suspect = crew.suspect(stalls or self._watch.stalls())
+            testimony.suspect["node"] = self._nodes.me.name
+            if testimony.suspect["event"] == "hang":
+                folder = self._run.hang_folder(self._progress.generation)
+                testimony.suspect["log"] = str(stack_file(folder, testimony.suspect["rank"]))
+        for report in halted:
+            if not testimony.refusal:
+                testimony.status, testimony.refusal = report["status"], report.get("refusal")
+        testimony.leaving = self._is_leaving()
+        return testimony
 
-    def _record_failure(self, worker_group: WorkerGroup) -> None:
-        problem = "ranks on another node keep failing"
-        if culprit := self._find_culprit(worker_group):
-            rank, cause = culprit
-            log, pid = self._run.log_file(f"rank-{rank}"), self._children[rank].pid
-            node = self._config.node or socket.gethostname()
-            self._run.log_event("failure", rank=rank, node=node, pid=pid, cause=cause, log=str(log))
-            problem = f"rank {rank} {cause} (see {log})"
-        if not self._stop and not self._progress.spend_restart():
-            restarts = self._config.max_restarts
-            raise Fatal(f"gave up after {restarts} restarts with no progress: {problem}")
+    def _follow(self, verdict: Verdict, crew: Crew) -> None:
+        for event in verdict.events:
+            if event["event"] == "hang":
+                crew.save_evidence(Path(event["log"]).parent)
+        if verdict.status is not None:
+            raise Over(verdict)
+        if self._is_leaving() and self._nodes.me not in verdict.invited:
+            raise Over.stopped(f"node {self._nodes.me.name} leaves, and the others go on")
+        if verdict.failed:
+            self._progress.spend_restart()
 
-    def _find_culprit(self, worker_group: WorkerGroup) -> tuple[int, str] | None:
-        """The ranks that see a collective break are witnesses, and may speak up first."""
-        deadline = time.monotonic() + _BLAME_S
-        while True:
-            for rank, report in self._reports.items():
-                if report is None:
-                    return rank, self._children[rank].how_it_died()
-                if "error" in report and not report["in_collective"]:
-                    return rank, f"raised {report['error']}"
-            silent = self._children.keys() - self._reports.keys()
-            others_restart = worker_group.spec.rdzv_handler.num_nodes_waiting()
-            if not silent or others_restart or time.monotonic() > deadline:
-                break
-            self._listen(_POLL_S)
-        if worker_group.group_world_size != 1:
-            return None  # the culprit's own launcher names it
-        if silent:
-            return min(silent), "kept the other ranks waiting"
-        return next(
-            (r, f"raised {e['error']}") for r, e in self._reports.items() if e and "error" in e
-        )
+    def _wait(self) -> bool:
+        """Let a moment pass, and end here if the run has. Returns whether this node is leaving."""
+        if self._crew:
+            self._crew.listen(_POLL_S)
+        else:
+            time.sleep(_POLL_S / 2)
+        # A finished run must not be failed, or started again, by its ranks' last gasps.
+        if self._progress.has_finished():
+            raise Over(Verdict(status=Exit.FINISHED))
+        if self._stop.interrupts > 1 or self._seconds_leaving() > self._config.grace:
+            raise Over.stopped(_NO_LAST_SAVE)
+        return self._is_leaving()
+
+    def _is_leaving(self) -> bool:
+        if self._stop or (self._crew and self._crew.signalled):
+            self._leaving_since = self._leaving_since or time.monotonic()
+        return self._leaving_since is not None
+
+    def _seconds_leaving(self) -> float:
+        return time.monotonic() - (self._leaving_since or math.inf)
+
+    def _is_stuck(self, crew: Crew) -> bool:
+        """Whether half the grace has gone without a save. The rest is for the newest snapshot."""
+        late = self._may_be_stuck and self._seconds_leaving() > self._config.grace / 2
+        return late and any(page.phase() != "save" for page in crew.pages().values())
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
         self._shutdown()
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
-        # At once: the survivors of a failure hold nothing that is worth a graceful exit.
-        for child in self._children.values():
-            child.kill()
-        while self._children:
-            self._children.popitem()[1].wait()
+        if self._crew:
+            self._crew.kill()
+        self._crew = None
 
     def _construct_event(self, *_: Any, **__: Any) -> Event:
         # torchelastic's own events go nowhere, and each would look this host up in DNS.

@@ -5,6 +5,7 @@ would otherwise cost.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import multiprocessing
@@ -28,6 +29,14 @@ _EXIT_TIMEOUT_S = 30  # a process that is stuck in a driver outlasts even SIGKIL
 
 def preload(modules: Sequence[str]) -> None:
     multiprocessing.set_forkserver_preload([*PRELOAD, *modules])
+
+
+def warm_up() -> None:
+    """Wait until the fork server has made its imports."""
+    child = Child(send, ["ready"], Path(os.devnull))
+    child.receive()
+    child.kill()
+    child.wait()
 
 
 class Child:
@@ -66,6 +75,20 @@ class Child:
         if self._handle:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._handle.send_signal(number)
+
+    def signal_main_thread(self, number: int) -> None:
+        """If another thread took the signal, the main one would run on while it is handled."""
+        tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+        if tgkill and self._handle and self._handle.is_running():
+            tgkill(self.pid, self.pid, number)
+        else:
+            self.signal(number)
+
+    def is_stopped(self) -> bool:
+        """By SIGSTOP or the like. One that a debugger holds has another status."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return self._handle is not None and self._handle.status() == psutil.STATUS_STOPPED
+        return False
 
     def how_it_died(self) -> str:
         self._process.join(_EXIT_TIMEOUT_S)

@@ -1,40 +1,74 @@
-"""The frame around a worker's function: how its end is made known."""
+"""The frame around a worker's function: how it is watched, and how its end is made known."""
 
+import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from ft import pulse
 from ft.errors import Fatal
 from ft.launcher.child import send
+from ft.watchdog.evidence import Evidence
+
+LOG_HEADER = "--- "
+LAST_WORDS = signal.SIGVTALRM  # print every thread's stack and die, even if the GIL is taken
 
 
-def main(connection: Connection, work: Callable[..., int], args: Sequence[Any]) -> None:
+def main(
+    connection: Connection,
+    page: pulse.Page,
+    signals: Connection,
+    work: Callable[..., int],
+    args: Sequence[Any],
+) -> None:
     """Run `work` under the launcher, report once, and wait to be killed.
 
     A worker that exited would break its peers' collectives. After an error they would then all
     report errors, and hide the first; after the last step they could fail a finished run.
     """
-    env = os.environ
-    print(f"--- {time.ctime()}: rank {env['RANK']} of {env['WORLD_SIZE']}, process {os.getpid()}")
+    rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    print(f"{LOG_HEADER}{time.ctime()}: rank {rank} of {size}, process {os.getpid()}")
+    pulse.page = page
+    faulthandler.enable()
+    faulthandler.register(LAST_WORDS, chain=True)
+    # Python runs no signal handler while it waits in a collective. This tells the launcher at once.
+    os.set_blocking(signals.fileno(), False)
+    signal.set_wakeup_fd(signals.fileno(), warn_on_full_buffer=False)
+    sending = threading.Lock()
+
+    def answer() -> None:
+        while connection.recv_bytes():
+            evidence = asdict(Evidence.collect())
+            with sending:
+                send(connection, {"evidence": evidence})
+
+    threading.Thread(target=answer, name="evidence", daemon=True).start()
+    report = _run(work, args)
+    with sending:
+        send(connection, report)
+    threading.Event().wait()
+
+
+def _run(work: Callable[..., int], args: Sequence[Any]) -> dict[str, Any]:
     try:
-        report: dict[str, Any] = {"status": work(*args)}
+        return {"status": work(*args)}
     except Fatal as error:
-        report = {"status": error.status, "fatal": str(error)}
+        return {"status": error.status, "refusal": str(error)}
     except Exception as error:
         traceback.print_exc()
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
         # gloo raises a bare RuntimeError, which only its text tells from the model's own.
         in_collective = isinstance(error, dist.DistError) or "gloo" in summary.lower()
-        report = {"error": summary[:200], "in_collective": in_collective}
-    send(connection, report)
-    threading.Event().wait()
+        return {"error": summary[:200], "in_collective": in_collective}
 
 
 def torchrun_rank() -> int | None:

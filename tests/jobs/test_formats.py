@@ -29,4 +29,4 @@ def test_a_run_a_checkpoint_and_a_corpus_of_format_1(tmp_path, monkeypatch):
     resumed = harness.final_state(run.path)
     assert all(resumed[name].equal(stored[name]) for name in stored if name.startswith("model."))
     assert resumed["optim.state.wte.weight.step"] == 3
-    assert harness.steps(run.path)[3]["tokens"] == 3 * 16 * 4
+    assert run.steps()[3]["tokens"] == 3 * 16 * 4

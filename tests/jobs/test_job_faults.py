@@ -2,11 +2,9 @@
 
 import ipaddress
 import signal
-import sys
 
 import psutil
-import pytest
-from support import FTGPT, ROOT, TRAIN, field, inject, private_namespace
+from support import FTGPT, TORCHRUN, TRAIN, field, inject, private_namespace
 
 from ft import harness
 
@@ -59,42 +57,9 @@ def test_the_death_of_the_fork_server_costs_nothing(start, reference):
     assert harness.first_difference(reference, job.run.path) is None
 
 
-@pytest.mark.parametrize("target", ["launcher", "everyone"])
-def test_a_signal_saves_and_stops(start, run, target):
-    # A constant learning rate, so that the run's length does not enter the bits.
-    endless = ["train.steps=1000000", "optim.min_lr_ratio=1", "checkpoint.every=2"]
-    with start(*endless) as job:
-        job.wait_for("checkpoint")
-        if target == "launcher":
-            psutil.Process(job.wait_for("start")["workers"][0]["pid"]).parent().kill()
-            job.process.send_signal(signal.SIGHUP)  # it must get through without the fork server
-        else:
-            job.signal_all(signal.SIGINT)  # as Ctrl-C does
-        assert job.wait() == 75, job.output()
-        assert "Traceback" not in job.output()
-    (step,) = field(job.run, "stop")
-    assert field(job.run, "checkpoint")[-1] == step
-
-    rest = [*endless, f"train.steps={step + 2}"]
-    calm = run(*rest, "launch.nproc=1", name="calm").run
-    assert field(run(*rest).run, "restore") == [step]
-    assert harness.first_difference(calm.path, job.run.path) is None
-
-
-def test_a_stuck_job_stops_when_its_grace_is_over(start):
-    with start(inject(("hang", 1, 5)), "launch.grace=0.1") as job:
-        job.wait_for("inject")
-        job.process.terminate()
-        assert job.wait() == 75
-        assert "stopped without a last save" in job.output()
-
-
 def test_torchrun_restarts_a_killed_worker(start, reference):
     # torchrun's own store listens on every interface, so it gets a network of its own.
-    isolate = private_namespace("--net", "ip link set lo up")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    options = ["--max-restarts=1", "--master-addr=127.0.0.1", str(ROOT / "train.py")]
-    command = [*isolate, *torchrun, *options]
+    command = [*private_namespace("--net", "ip link set lo up"), *TORCHRUN]
     with start(inject(("kill", 1, 5)), command=command) as job:
         assert job.wait() == 0, job.output()
         assert "finished at step 12" in job.output()

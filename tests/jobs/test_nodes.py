@@ -1,27 +1,10 @@
 """Several launchers on loopback, each with a memory of its own."""
 
-import contextlib
 import shutil
 
-import pytest
 from support import field, flip_bit, inject, saves
 
 from ft import harness
-
-NODES = ["launch.nproc=1", "launch.addr=127.0.0.1", "checkpoint.memory_every=1"]
-
-
-@pytest.fixture
-def nodes(start, tmp_path):
-    """Starts a launcher for each name. All are killed when the test ends."""
-    with contextlib.ExitStack() as stack:
-
-        def nodes(names, *overrides):
-            own = [[f"launch.node={n}", f"checkpoint.memory_dir={tmp_path}/ram/{n}"] for n in names]
-            common = [*NODES, f"launch.nnodes={len(names)}", *overrides]
-            return [stack.enter_context(start(*common, *settings)) for settings in own]
-
-        yield nodes
 
 
 def finish(jobs):
@@ -73,7 +56,8 @@ def test_a_worker_dies_then_a_node_is_replaced_while_the_other_lives(nodes, refe
     lost.kill_all()
     shutil.rmtree(tmp_path / "ram" / ("a" if lost is a else "b"))
     run = finish([survivor, *nodes("c", *settings)])
-    assert field(run, "failure", "rank") == [1]
+    died, was_lost = run.events("failure")
+    assert (died["rank"], was_lost["node"]) == (1, "a" if lost is a else "b")
     assert field(run, "restore", "source") == ["memory", "peer"]
     assert field(run, "restore")[1] == 8
     assert harness.first_difference(reference, run.path) is None
@@ -93,7 +77,6 @@ def test_a_damaged_shard_comes_from_its_replica(nodes, reference, tmp_path):
     assert harness.first_difference(reference, run.path) is None
 
 
-def test_too_few_nodes_wait_and_then_stop(start):
-    with start(*NODES, "launch.nnodes=2", "launch.timeout=0.5") as job:
-        assert job.wait() == 75
-        assert "too few nodes for launch.nnodes=2" in job.output()
+def test_too_few_nodes_wait_and_then_stop(run):
+    outcome = run("launch.addr=127.0.0.1", "launch.nnodes=2", "launch.timeout=0.5", status=75)
+    assert "too few nodes for launch.nnodes=2" in outcome.output

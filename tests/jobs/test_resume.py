@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import field, flip_bit, inject, write_text
 
-from ft import harness, jsonl
+from ft import RunDir, harness, jsonl
 
 DIES_AT_8 = ["launch.max_restarts=0", inject(("kill", 0, 8))]
 
@@ -54,7 +54,7 @@ def test_a_changed_setting_holds_from_the_step_after_the_restore(run, reference)
     assert (decision["step"], decision["settings"]) == (7, {"optim.lr": 0.006})
     assert "from step 7: optim.lr=0.006" in outcome.output
     assert outcome.run.first_config()["optim"]["lr"] == 0.003
-    plain, changed = harness.steps(reference), harness.steps(outcome.run.path)
+    plain, changed = RunDir(reference).steps(), outcome.run.steps()
     assert [changed[s]["lr"] / plain[s]["lr"] for s in range(1, 13)] == [1] * 6 + [2] * 6
 
 
@@ -76,7 +76,7 @@ def test_steps_that_are_run_again_follow_the_decisions(run, reference, tmp_path,
     assert "steps up to 12 keep their first settings: " in output
     assert field(hurt, "restore")[:2] == [12, 9]
     assert len(jsonl.read(hurt.decisions_file)) == 1
-    assert harness.steps(hurt.path)[11]["lr"] == harness.steps(reference)[11]["lr"]
+    assert hurt.steps()[11]["lr"] == RunDir(reference).steps()[11]["lr"]
     assert harness.first_difference(calm.path, hurt.path) is None
 
 

@@ -10,7 +10,7 @@ from support import field, inject
 
 import ft
 import gpt
-from ft import harness
+from ft import RunDir, harness
 from ft.checkpoint import shards
 from ft.checkpoint.manifest import ShardFile
 from ft.checkpoint.storage import Storage
@@ -26,7 +26,7 @@ def test_any_number_of_ranks_under_either_zero(run, reference, ranks, zero):
 
 
 def test_the_reference_clips_and_learns(reference):
-    rows = harness.steps(reference)
+    rows = RunDir(reference).steps()
     assert rows[1]["grad_norm"] > 0.5
     assert rows[12]["loss"] < rows[1]["loss"] - 0.3
 
@@ -64,7 +64,7 @@ def test_other_kernels_keep_the_promise(run, settings):
 
 def test_validation_loss_is_that_of_one_rank(run):
     def losses(outcome):
-        rows = harness.steps(outcome.run.path)
+        rows = outcome.run.steps()
         return {step: row["val_loss"] for step, row in rows.items() if "val_loss" in row}
 
     expected = losses(run("launch.nproc=1", name="one"))
@@ -77,8 +77,8 @@ def test_native_reduction_resumes_exactly_but_depends_on_the_ranks(run, referenc
     hurt = run("parallel.reduce=native", inject(("kill", 2, 8))).run.path
     assert harness.first_difference(calm, hurt) is None
     assert harness.first_difference(reference, calm) is not None
-    expected = harness.steps(reference)[12]["loss"]
-    assert harness.steps(calm)[12]["loss"] == pytest.approx(expected, rel=1e-5)
+    expected = RunDir(reference).steps()[12]["loss"]
+    assert RunDir(calm).steps()[12]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_comparison_notices_one_bit_of_one_moment(run, reference):

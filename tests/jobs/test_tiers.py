@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import FTGPT, TRAIN, field, flip_bit, inject, private_namespace, saves
 
-from ft import harness, jsonl
+from ft import RunDir, harness, jsonl
 from tools import cli
 
 
@@ -140,7 +140,7 @@ def test_retention_keeps_the_last_the_milestones_and_one_to_rewind_to(run):
 
 
 def test_a_milestone_waits_for_a_slow_writer_and_is_not_skipped(run):
-    slow = "inject=[{kind: slow, rank: 1, step: 1, phase: save, seconds: 2}]"
+    slow = "inject=[{kind: slow, rank: 1, step: 1, phase: save, seconds: 2, steps: 1}]"
     settings = ["checkpoint.every=1", "checkpoint.milestone_every=2", "checkpoint.blocking=false"]
     assert set(saves(run(*settings, slow).run, "disk")) >= {2, 4, 6, 8, 10, 12}
 
@@ -171,7 +171,7 @@ def test_init_from_takes_the_weights_and_then_the_runs_own_checkpoints_win(
     outcome = run(earlier, name="calm")
     calm = outcome.run
     assert f"parameters from step 9 in {source}" in outcome.output
-    assert harness.steps(calm.path)[1]["loss"] < harness.steps(reference)[1]["loss"] - 0.3
+    assert calm.steps()[1]["loss"] < RunDir(reference).steps()[1]["loss"] - 0.3
     run(earlier, "launch.max_restarts=0", inject(("kill", 0, 5)), status=1)
     shutil.rmtree(source)
     assert harness.first_difference(calm.path, run(earlier).run.path) is None

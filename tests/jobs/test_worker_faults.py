@@ -65,16 +65,12 @@ def test_a_nan_gradient_just_before_a_save_is_never_saved(run, reference):
     assert harness.first_difference(reference, hurt.path) is None
 
 
-def test_a_hung_rank_is_blamed_and_not_those_that_time_out(run, reference):
-    hurt = run("launch.timeout=10", inject(("hang", 1, 5))).run
-    assert field(hurt, "failure", "rank") == [1]
-    assert harness.first_difference(reference, hurt.path) is None
-
-
 def test_gives_up_when_the_same_step_keeps_failing(run):
     outcome = run("launch.max_restarts=2", inject(*[("exception", 0, 5)] * 4), status=1)
     assert len(outcome.run.events("start")) == 3
     assert "gave up after 2 restarts with no progress: rank 0 raised" in outcome.output
+    assert outcome.output.count("Traceback") == 1
+    assert "in _inflict" in outcome.output
 
 
 def test_progress_refills_the_restarts(run, reference):

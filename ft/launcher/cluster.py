@@ -1,0 +1,281 @@
+"""This launcher among the others: forming a group with them, and agreeing on why it ended."""
+
+import contextlib
+import json
+import socket
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server import WorkerGroup
+from torch.distributed.elastic.rendezvous import RendezvousHandler
+
+from ft.errors import Exit
+from ft.group import STORE_FILE
+from ft.launcher import network, rendezvous
+from ft.launcher.board import Board, FolderBoard, TcpBoard, in_background
+from ft.launcher.config import LaunchConfig
+from ft.launcher.lookout import Lookout
+from ft.launcher.network import Node
+from ft.launcher.roll_call import launch_id
+from ft.launcher.rounds import Round
+from ft.launcher.verdict import Hearing, Testimony, Verdict, decide
+from ft.rundir import RunDir
+
+HEARING_S = 4.0  # a member that has not testified by then is lost
+SILENCE_S = 6.0  # a group that has neither beaten nor answered for so long is dead
+_JUDGES = 3  # the members that read every testimony; the others do so only if these fail to
+_MEMORY_S = 3600.0  # for which a failure counts against a node
+
+Assign = Callable[[RendezvousHandler], WorkerGroup]  # torchelastic's rendezvous and ranking
+Formed = tuple[WorkerGroup, dict[str, str]]  # with the variables that lead workers to their store
+
+
+class Over(Exception):
+    """This launcher's part has ended. torchelastic's own way out would wait for dead nodes."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+    @classmethod
+    def stopped(cls, message: str = "") -> "Over":
+        return cls(Verdict(status=Exit.STOPPED, message=message))
+
+
+class SingleNode:
+    """What a `Cluster` comes to when there can be no other node: nothing is sent or waited for."""
+
+    def __init__(self, config: LaunchConfig, run: RunDir, nproc: int) -> None:
+        self.me = Node("", config.node or socket.gethostname(), "", 0, nproc)
+        self.last = False  # this round is only to get the newest snapshot into storage
+        self.lookout: Lookout | None = None
+        self._config, self._run = config, run
+        self._strikes: list[float] = []
+
+    def form(self, assign: Assign, wait: Callable[[], bool]) -> Formed:
+        """`wait` lets a moment pass, and returns whether this node has been asked to leave."""
+        # A TCP store would ask DNS for the name of each client, even on loopback.
+        (file := self._run.path.resolve() / "store").unlink(missing_ok=True)
+        return assign(rendezvous.Alone()), {STORE_FILE: str(file)}
+
+    def judge(self, testify: Callable[[], Testimony], wait: Callable[[], bool]) -> Verdict:
+        verdict = decide(Hearing([self.me], {self.me.id: testify()}, last=self.last), 1, 1)
+        self._log(verdict)
+        self.last = verdict.last
+        return verdict
+
+    def lives(self) -> int:
+        """How often this node may yet fail before it is left out."""
+        recent = [at for at in self._strikes if time.monotonic() - at < _MEMORY_S]
+        return self._config.max_node_failures - len(recent)
+
+    def evict(self) -> None:
+        self._strikes += [time.monotonic()] * self.lives()
+
+    def close(self) -> None:
+        pass
+
+    def _log(self, verdict: Verdict) -> None:
+        for event in verdict.events:
+            self._run.log_event(**event)
+
+
+class Cluster(SingleNode):
+    def __init__(self, config: LaunchConfig, run: RunDir, nproc: int, addr: str) -> None:
+        super().__init__(config, run, nproc)
+        self._responder = network.Responder(addr)
+        self.me = self.me._replace(id=self._responder.id, addr=addr, port=self._responder.port)
+        self._least, self._most = config.node_range()
+        self._board: Board = (
+            TcpBoard(config.endpoint, launch_id(run))
+            if config.endpoint
+            else FolderBoard(run.path / "rendezvous" / launch_id(run))
+        )
+        self._round = Round(self._board, 0, Verdict(), reserved=False)
+        self._arrived = False  # verdicts from before that are not about us
+        self._members: list[Node] = []
+        self._workers_store: dist.Store | None = None
+        self._beat, self._beat_at = "", time.monotonic()
+        self._applied: tuple[Round, bool] | None = None
+        self._reason = self._problem = ""
+
+    def close(self) -> None:
+        if self.lookout:
+            self.lookout.close()
+        self._workers_store = None
+        self._responder.close()
+        self._board.close()
+
+    # Forming a group
+
+    def form(self, assign: Assign, wait: Callable[[], bool]) -> Formed:
+        attempt: Future[tuple[Formed, dist.Store | None]] | None = None
+        deadline = time.monotonic() + self._config.timeout
+        while True:
+            with self._despite_outage():
+                if self._catch_up():
+                    attempt = None
+                round_, members = self._round, self._round.members()
+                age_s = time.monotonic() - round_.began
+                failed = bool(attempt and attempt.done() and attempt.exception()) and age_s > 1
+                overdue = failed or age_s > self._config.last_call + rendezvous.PATIENCE_S
+                if members is None and overdue:
+                    round_.settle([])  # a node has died or frozen in it, or too few have come
+                elif members is None and not attempt and self._may_enter():
+                    attempt = in_background(lambda: self._enter(round_, assign))  # noqa: B023
+                elif members is None and self.me in round_.before.invited:
+                    round_.beat()
+                elif members and self.me not in members:
+                    self._wait_outside(members, wait)
+                    deadline = time.monotonic() + self._config.timeout
+                elif members and attempt and attempt.done() and not attempt.exception():
+                    formed, self._workers_store = attempt.result()
+                    self._take_place(members)
+                    return formed
+                elif members and overdue:
+                    round_.sound_alarm()  # we are counted in, and cannot come
+                    self._wait_outside(members, wait)
+            # An invited node may hold the only copy of a snapshot, so it leaves by way of a group.
+            if wait() and not (self._round.reserved and self.me in self._round.before.invited):
+                raise Over.stopped()
+            if time.monotonic() > deadline:
+                problem = self._problem or f"too few nodes for launch.nnodes={self._config.nnodes}"
+                raise Over.stopped(f"{problem}, after {self._config.timeout:g} s")
+
+    def _enter(self, round_: Round, assign: Assign) -> tuple[Formed, dist.Store | None]:
+        most = len(round_.before.invited) if round_.reserved else self._most
+        store, least = self._board.store(round_.name("store")), min(self._least, most)
+        handler = rendezvous.handler(store, least, most, self._config.last_call, self.me.addr)
+        group = assign(handler)
+        assert group.store and group.group_world_size
+        server = network.serve_store(self.me.addr) if group.group_rank == 0 else None
+        group.store.set(f"node-{group.group_rank}", json.dumps([self.me, server and server.port]))
+        names = [f"node-{rank}" for rank in range(group.group_world_size)]
+        cards = [json.loads(card) for card in group.store.multi_get(names)]
+        round_.settle([Node(*node) for node, _ in cards])
+        in_background(handler.shutdown)
+        env = {
+            "MASTER_ADDR": str(group.master_addr),
+            "MASTER_PORT": str(cards[0][1]),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
+        return (group, env), server
+
+    def _take_place(self, members: list[Node]) -> None:
+        self._members, self._reason, self.last = members, "", self._round.before.last
+        sizes = self._least, self._most
+        self.lookout = Lookout(self._round, members, self.me, sizes, lambda: self.lives() <= 0)
+
+    def _may_enter(self) -> bool:
+        invited = self._round.before.invited
+        if self._round.reserved:
+            return self.me in invited
+        self._say("too few" if len(invited) < self._least and self._round.number else "")
+        others = network.probe(invited, self.me)
+        return self.me in invited or not others or any(others.values()) or self._is_silent()
+
+    def _wait_outside(self, members: list[Node], wait: Callable[[], bool]) -> None:
+        unfit = self.lives() <= 0
+        if self._applied == (self._round, unfit) and not self._is_silent():
+            return
+        reached = network.probe(members, self.me).values()
+        if not any(reached) and self._is_silent():
+            self._round.sound_alarm()
+            self._hear(members, wait)
+        elif not all(reached):
+            self._say("cut off")
+        elif self._applied != (self._round, unfit):
+            self._round.apply(self.me, unfit)
+            self._applied = self._round, unfit
+            self._say("unfit" if unfit else "spare" if len(members) == self._most else "joining")
+
+    def _is_silent(self) -> bool:
+        if (beat := self._round.last_beat()[1]) != self._beat:
+            self._beat, self._beat_at = beat, time.monotonic()
+        return time.monotonic() - max(self._beat_at, self._round.began) > SILENCE_S
+
+    def _say(self, reason: str) -> None:
+        if reason and reason != self._reason:
+            self._reason = reason
+            self._run.log_event("waiting", node=self.me.name, reason=reason)
+
+    def _catch_up(self) -> bool:
+        """Go on to the latest round. Returns whether that is another."""
+        first = self._round
+        while True:
+            number, before = self._round.number, self._round.before
+            if verdict := self._round.verdict():
+                self._follow(verdict)
+                if verdict.status is not None and self._arrived:
+                    raise Over(verdict)
+            elif self._round.members() == []:
+                self._round = Round(self._board, number + 1, before, reserved=False)
+                if before.last and self._arrived:
+                    raise Over.stopped("the nodes could not meet for a last save")
+            elif (beating := self._round.last_beat()[0]) > number:  # the store has lost its notes
+                self._round = Round(self._board, beating, Verdict(), reserved=False)
+            else:
+                self._arrived = True
+                return self._round is not first
+
+    def _follow(self, verdict: Verdict) -> None:
+        if self.me.id in verdict.blamed:
+            self._strikes.append(time.monotonic())
+        reserved = verdict.last or len(verdict.invited) >= self._least
+        self._round = Round(self._board, self._round.number + 1, verdict, reserved)
+
+    # Ending one
+
+    def judge(self, testify: Callable[[], Testimony], wait: Callable[[], bool]) -> Verdict:
+        assert self.lookout
+        testimony, deadline = None, time.monotonic() + self._config.timeout
+        while time.monotonic() < deadline:
+            with self._despite_outage():
+                self._round.sound_alarm()  # first, so that all nodes look into it at once
+                began, nodes = time.monotonic(), [*self._members, *self._round.applicants()]
+                reaches = in_background(lambda: network.probe(nodes, self.me))  # noqa: B023
+                testimony = testimony or testify()
+                testimony.reaches = reaches.result()
+                self._round.testify(self._members.index(self.me), testimony)
+                verdict = self._hear(self._members, wait, began)
+                self.lookout.close()
+                self._follow(verdict)
+                return verdict
+            wait()
+        raise Over.stopped(f"{self._problem}, after {self._config.timeout:g} s")
+
+    def _hear(self, members: list[Node], wait: Callable[[], bool], began: float = 0) -> Verdict:
+        said: dict[str, Testimony] = {}
+        while not (verdict := self._round.verdict()):
+            late_s = time.monotonic() - began - HEARING_S
+            if self.me in members[:_JUDGES] or late_s > 1:
+                for number, node in enumerate(members):
+                    if testimony := said.get(node.id) or self._round.testimony(number):
+                        said[node.id] = testimony
+                if late_s > 0 or _none_is_awaited(members, said):
+                    hearing = Hearing(
+                        members, said, self._round.applicants(), self._round.before.last
+                    )
+                    if self._round.pronounce(verdict := decide(hearing, self._least, self._most)):
+                        self._log(verdict)
+                    continue
+            wait()
+        return verdict
+
+    @contextlib.contextmanager
+    def _despite_outage(self) -> Iterator[None]:
+        try:
+            yield
+            self._problem = ""
+        except OSError as error:
+            if not self._problem:
+                self._run.warn(f"node {self.me.name} cannot reach the others: {error}")
+            self._problem = str(error)
+
+
+def _none_is_awaited(members: list[Node], said: dict[str, Testimony]) -> bool:
+    """A majority need not wait for nodes that it cannot reach. A minority may be cut off."""
+    reached = {name for t in said.values() for name, ok in t.reaches.items() if ok}
+    silent = {node.id for node in members} - said.keys()
+    return 2 * len(said) > len(members) and not silent & reached

@@ -1,0 +1,72 @@
+"""How long each phase may go without a sign of progress."""
+
+from ft import jsonl
+from ft.rundir import RunDir
+from ft.watchdog.config import WatchdogConfig
+
+MARGIN = 5  # a limit over the longest that the phase has lately taken
+HALF_LIFE = 500  # completions. Without forgetting, each hiccup would slow detection for good.
+FLOOR_S = 5.0
+# The past says little about these: the next restore may be from S3, and the next save behind
+# another job's.
+FLOORS_S = {"start": 30.0, "restore": 60.0, "finish": 60.0, "send": 60.0, "save": 60.0}
+
+
+class Limits:
+    """What is learned goes into the run's events, for other nodes and later launches.
+
+    `workload` stands for the settings. What was learned under others is not trusted.
+    """
+
+    def __init__(self, config: WatchdogConfig, run: RunDir, workload: str) -> None:
+        self.config, self._run, self._workload = config, run, workload
+        self._events = jsonl.Follower(run.events_file)
+        self._longest: dict[str, float] = {}
+        self._logged: dict[str, float] = {}
+        self._known: set[str] = set()
+        self._last_hang: tuple[str, int] | None = None
+
+    def of(self, phase: str) -> float:
+        if not isinstance(self.config.timeout, str):
+            return self.config.timeout
+        if phase in self._known:
+            return max(FLOORS_S.get(phase, FLOOR_S), MARGIN * self._longest[phase])
+        # The second step is no slower than the first.
+        return self.of("compile") if phase == "step" else self.config.first_timeout
+
+    def took(self, phase: str, seconds: float) -> None:
+        self._longest[phase] = max(self._longest.get(phase, 0.0), seconds)
+
+    def completed(self, phase: str, times: int) -> None:
+        self._known.add(phase)
+        self._longest[phase] = self._longest.get(phase, 0.0) * 0.5 ** (times / HALF_LIFE)
+
+    def when_frozen(self) -> float:
+        """For a process that is not running at all, which no phase excuses."""
+        return FLOOR_S if isinstance(self.config.timeout, str) else self.config.timeout
+
+    def recall(self) -> None:
+        """Take in what the run's events have gained."""
+        for row in self._events.read():
+            if row.get("event") == "limits" and row["workload"] == self._workload:
+                self._logged = row["seconds"]
+                for phase, seconds in self._logged.items():
+                    self._set(phase, seconds)
+            elif row.get("event") == "hang":
+                # A second hang at one place may be work that has become slow. It must get through.
+                if self._last_hang == (place := (row["phase"], row["step"])):
+                    self._set(row["phase"], 2 * self.of(row["phase"]))
+                self._last_hang = place
+
+    def _set(self, phase: str, seconds: float) -> None:
+        self._known.add(phase)
+        self._longest[phase] = seconds / MARGIN
+
+    def record(self) -> None:
+        """Log the limits, if they are news."""
+        if not isinstance(self.config.timeout, str):
+            return
+        seconds = {phase: round(self.of(phase), 1) for phase in sorted(self._known)}
+        if any(not 2 / 3 < self._logged.get(p, 0) / s < 3 / 2 for p, s in seconds.items()):
+            self._logged = seconds
+            self._run.log_event("limits", workload=self._workload, seconds=seconds)
