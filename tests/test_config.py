@@ -48,6 +48,7 @@ def test_a_path_stays_as_it_was_typed(parse, name):
 def test_only_these_keys_are_fixed():
     model = {f"model.{name}" for name in asdict(gpt.GPTConfig())} - {"model.dropout"}
     expected = {"seed", "run.init_from", "data.shuffle", "data.val_fraction", *model}
+    expected |= {"elastic.batch", "elastic.ranks"}
     assert keys.values(Config(), keys.Kind.FIXED).keys() == expected
     assert keys.kind_of("added_by_a_fork.key") is keys.Kind.FIXED
 
@@ -75,6 +76,10 @@ def test_only_these_keys_are_fixed():
         (["data.path=null"], "data=text needs data.path"),
         (["data.field=body"], "data.field needs a source that reads it: add data=hub"),
         (["launch.nnodes=3:2"], "launch.nnodes must be N, or MIN:MAX"),
+        (["launch.endpoint=head"], "launch.endpoint must be HOST:PORT"),
+        (["launch.endpoint=127.0.0.1:29400"], "it needs launch.nnodes"),
+        (["watchdog.timeout=soon"], "watchdog.timeout must be auto, or above 0"),
+        (["elastic.lr_scaling=square"], "must be sqrt, linear or none"),
         (["launch.addr=203.0.113.1"], "not an address of this node"),
         (["checkpoint.dir=gs://bucket"], "must be a folder or s3://"),
         (["run.init_from=/no/such/run"], "neither a run's folder nor a checkpoint's"),
