@@ -19,7 +19,6 @@ from ft import jsonl
 from ft.checkpoint.storage import Storage
 from ft.rundir import RunDir
 
-_POLL_S = 0.01
 _REPRODUCIBLE = ("loss", "grad_norm", "lr", "tokens")
 
 
@@ -100,7 +99,7 @@ class Job:
             self.signal_all(signal.SIGKILL)
         self.process.wait()
 
-    def wait_until(self, condition: Callable[[], bool], what: str) -> None:
+    def wait_until(self, condition: Callable[[], bool], what: str, every_s: float = 0.01) -> None:
         deadline = time.monotonic() + self._timeout_s
         for polls in itertools.count():
             if polls % 20 == 0:
@@ -109,7 +108,7 @@ class Job:
                 return
             if time.monotonic() > deadline:
                 raise TimeoutError(f"still waiting for {what}:\n{self.output()}")
-            time.sleep(_POLL_S)
+            time.sleep(every_s)
 
 
 def _is_alive(process: psutil.Process) -> bool:
