@@ -44,7 +44,9 @@ def status_of(action: Callable[[], int]) -> int:
             return action()
     except (Fatal, CorpusError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return Exit.BAD_INPUT if isinstance(error, CorpusError | InputError) else Exit.GAVE_UP
+        if isinstance(error, Fatal):
+            return error.status
+        return Exit.BAD_INPUT if isinstance(error, CorpusError) else Exit.GAVE_UP
     except KeyboardInterrupt:
         print("interrupted; the same command carries on", file=sys.stderr)
         return Exit.STOPPED

@@ -36,9 +36,9 @@ def start(cfg: Config, work: Work) -> ft.Exit:
             stack.enter_context(run.lock(shared=nodes > 1))
             stack.enter_context(console.show(run))
             launcher.preload(["train"])
+        preflight.check_fixed_keys(cfg, run)
+        corpus = data.prepare(cfg.data, outputs=[run.path])
         with launcher.roll_call(cfg.launch, run, keys.common_to_all_nodes(cfg), stack) as first:
-            preflight.check_fixed_keys(cfg, run)
-            corpus = data.prepare(cfg.data, outputs=[run.path])
             preflight.check_corpus(cfg, run, corpus, joining=not first)
             finished = preflight.is_finished(cfg, run)
             if host and first and not finished:

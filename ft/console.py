@@ -56,8 +56,8 @@ class Console:
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._steps = 0
-        self._events = jsonl.Follower(run.events_file, from_end=True)
-        self._metrics = jsonl.Follower(run.metrics_file, from_end=True)
+        self._events = run.follow(run.events_file)
+        self._metrics = run.follow(run.metrics_file)
         self._bar: tqdm[Any] | None = None
         self._recent: deque[jsonl.Row] = deque(maxlen=50)
         self._printed_at = 0.0

@@ -1,7 +1,7 @@
 """What a change in the number of ranks means for the batch and the learning rate.
 
-Under `fixed`, nothing. Under `per_rank` the batch follows the decisions, and not the ranks that
-are there: a step that is run again on other ranks is the step that it was.
+Under `fixed`, nothing. Under `per_rank` a group of a new size records a decision, and each step's
+batch follows from the decisions alone. So a run can be made again on any number of ranks.
 """
 
 import math

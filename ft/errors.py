@@ -2,6 +2,9 @@
 
 from enum import IntEnum
 
+# What is wrong with a file, where other OSErrors may be a shared folder's passing trouble.
+LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+
 
 class Exit(IntEnum):
     FINISHED = 0
@@ -21,3 +24,9 @@ class InputError(Fatal):
     """The config or a file that it names is at fault."""
 
     status = Exit.BAD_INPUT
+
+
+class Stopped(Fatal):
+    """Not now, but the same command may work later."""
+
+    status = Exit.STOPPED

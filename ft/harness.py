@@ -30,7 +30,7 @@ class Job:
     ) -> None:
         self.run = RunDir(run_dir)
         self._timeout_s = timeout_s
-        self._log = jsonl.Follower(self.run.events_file, from_end=True)
+        self._log = self.run.follow(self.run.events_file)
         self._events: list[jsonl.Row] = []
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(

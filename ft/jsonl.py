@@ -11,6 +11,7 @@ from typing import IO, Any
 Row = dict[str, Any]
 
 LOCK_PATIENCE_S = 1.0
+_held: set[str] = set()  # logs whose lock we have waited for in vain, and do not wait for again
 
 
 def append(path: Path, row: Row) -> None:
@@ -27,13 +28,15 @@ def append(path: Path, row: Row) -> None:
 
 def _lock(file: IO[bytes]) -> None:
     """Appends from two NFS clients overwrite one another. But a frozen holder must not stop us."""
-    deadline = time.monotonic() + LOCK_PATIENCE_S
-    while time.monotonic() < deadline:
+    deadline = time.monotonic() + (0 if file.name in _held else LOCK_PATIENCE_S)
+    while True:
         try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return _held.discard(file.name)
         except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return _held.add(file.name)
             time.sleep(0.001)
-    return None
 
 
 class Follower:
@@ -42,9 +45,8 @@ class Follower:
     It passes over torn rows, and those of a generation that a later one had already replaced.
     """
 
-    def __init__(self, path: Path, *, from_end: bool = False) -> None:
-        self._path = path
-        self._offset = path.stat().st_size if from_end and path.exists() else 0
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self._path, self._offset = path, offset
         self._generation = 0
 
     def read(self) -> list[Row]:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 # Saves run beside training, so each has a lane of its own. Lane 0 is the training thread's.
-BACKGROUND = ("snapshot", "send", "save")
+TIER_PHASES = {"memory": "snapshot", "peer": "send", "disk": "save"}
+BACKGROUND = tuple(TIER_PHASES.values())
 PHASES = ("start", "restore", "compile", "data", "step", "evaluation", "finish", *BACKGROUND)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from ft import durable, jsonl
-from ft.errors import InputError
+from ft.errors import LASTING, InputError
 
 FORMAT = 1
 _CONFIG_HEADER = (
@@ -33,6 +33,7 @@ class RunDir:
         self.events_file = self.path / "events.jsonl"
         self.decisions_file = self.path / "decisions.jsonl"
         self.generation: int | None = None  # a rank's, which its rows then carry
+        self._sizes = {file: _size(file) for file in (self.metrics_file, self.events_file)}
 
     @contextlib.contextmanager
     def lock(self, *, shared: bool = False) -> Iterator[None]:
@@ -105,7 +106,7 @@ class RunDir:
             record = parse(file.read_bytes())
             if not isinstance(record, dict) or not all(key in record for key in required):
                 raise ValueError("it is not what ftgpt wrote")
-        except (OSError, ValueError, yaml.YAMLError) as error:
+        except (*LASTING, ValueError, yaml.YAMLError) as error:
             raise InputError(f"cannot read {file}: {error}") from error
         return record
 
@@ -149,8 +150,19 @@ class RunDir:
             steps[row["step"]] = row
         return steps
 
+    def follow(self, log: Path) -> jsonl.Follower:
+        """The rows that the metrics or the events have gained since this object was made."""
+        return jsonl.Follower(log, self._sizes[log])
+
     def events(self, *names: str) -> list[jsonl.Row]:
         return [row for row in jsonl.read(self.events_file) if row.get("event") in names]
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0
 
 
 def _sha256(config: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ft import durable, jsonl
-from ft.errors import InputError
+from ft.errors import LASTING, InputError
 from ft.group import Group
 from ft.rundir import RunDir
 
@@ -183,7 +183,7 @@ class _Claim:
 def _read_claim(file: Path) -> _Claim:
     try:
         return _Claim(**json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+    except (*LASTING, ValueError, TypeError) as error:
         raise InputError(f"{file} is missing or damaged; restore it from a backup") from error
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from ft import LaunchConfig, RunDir
-from ft.launcher import cluster, network
+from ft.launcher import cluster, network, rendezvous, verdict
 from ft.launcher.board import FolderBoard, TcpBoard, in_background
 from ft.launcher.cluster import Cluster
 from ft.launcher.folder_store import FolderStore
@@ -89,6 +89,27 @@ def test_a_spare_takes_over_when_every_member_is_gone(node, tmp_path, monkeypatc
         member.close()
     assert form(node("s", "1:2", last_call=0.1)) == [(0, 1)]
     assert sorted(row["node"] for row in RunDir(tmp_path).events("failure")) == ["a", "b"]
+
+
+def test_a_spare_starts_no_second_group_when_the_notes_are_lost(node, tmp_path, monkeypatch):
+    form(*(members := [node(name, "1:2") for name in "ab"]))
+    monkeypatch.setattr(rendezvous, "PATIENCE_S", 0)
+    spare = in_background(forming(node("s", "1:2", last_call=0.1)))
+    notes = tmp_path / "rendezvous" / "x"
+    for life in range(2):
+        while not (notes / "0" / "applicant-0").exists():
+            assert not spare.done()
+            wait()
+        notes.rename(tmp_path / f"lost-{life}")
+    assert len(json.loads((tmp_path / "lost-1/0/members").read_text())) == len(members)
+
+
+def test_a_node_that_waits_for_more_leaves_by_way_of_a_last_round(node):
+    form(a := node("a", "2"), b := node("b", "2"))
+    b.close()
+    assert a.judge(verdict.Testimony, wait).invited == [a.me]
+    assert a.form(assign, lambda: not wait())[0].group_world_size == 1
+    assert a.last
 
 
 @pytest.mark.parametrize("kind", ["folder", "tcp"])

@@ -33,8 +33,9 @@ def judge(members, least, most, *, lost="", cuts=(), applicants="", unfit="", la
     return found, "".join(invited.name for invited in found.invited)
 
 
-def suspects(rank, *suspicion):
-    return {"suspicion": list(suspicion), "suspect": {"event": "hang", "rank": rank}}
+def suspects(rank, *suspicion, cause="hung", stalled=True):
+    event = {"event": "hang", "rank": rank, "cause": cause}
+    return {"suspicion": list(suspicion), "suspect": event, "stalled": stalled}
 
 
 def named(found):
@@ -50,6 +51,28 @@ def test_the_rank_that_others_wait_for_is_named_on_whichever_node(culprit):
     said = {"a": suspects(0, *waits), "b": suspects(3, *culprit), "c": suspects(4, *waits)}
     found, invited = judge("abc", 1, 3, **said)
     assert (named(found), invited) == ([3], "abc")
+
+
+def test_nobody_is_blamed_for_a_few_missed_pings():
+    found, invited = judge("ab", 1, 2, a=suspects(0, Sign.NOT_WAITING, stalled=False))
+    assert (found.events, found.blamed, invited) == ([], [], "ab")
+
+
+def test_an_error_that_every_node_raises_counts_against_none():
+    said = {n: suspects(r, Sign.FAILED, cause="raised ValueError") for n, r in [("a", 0), ("b", 2)]}
+    found, _ = judge("ab", 1, 2, **said)
+    assert (named(found), found.blamed) == ([0], [])
+
+
+def test_a_member_that_could_not_start_comes_back_as_an_applicant():
+    said = {"a": verdict.Testimony(reaches={"b": True})}
+    found = decide(Hearing([node("a"), node("b")], said, {node("b"): False}), 1, 2)
+    assert (named(found), found.invited) == ([2], [node("a"), node("b")])
+
+
+def test_after_a_failure_nodes_hand_their_shards_over_before_they_leave():
+    leaves = {"leaving": True}
+    assert judge("abc", 1, 3, a=leaves, b=leaves, c=suspects(4, Sign.FROZEN))[1] == "abc"
 
 
 def test_a_lost_node_is_blamed_and_not_those_that_miss_it():

@@ -115,16 +115,26 @@ def test_limits_outlast_a_launch_but_not_a_change_of_settings(bench):
     assert bench(timeout=7).limits.of("step") == 7
 
 
-def test_a_limit_doubles_when_the_same_step_hangs_again(bench, tmp_path):
+@pytest.mark.parametrize(
+    ("phase", "steps", "asked", "limits"),
+    [
+        ("step", [7, 9, 9, 9], "step", [5, 5, 10, 20]),
+        ("data", [9, 9, 9], "step", [5, 10, 20]),  # where the other ranks wait
+        ("save", [7, 8, 9, 10, 11, 12], "save", [60, 120, 240, 480, 600, 600]),
+        ("evaluation", [9, 9, 9], "evaluation", [600, 600, 600]),
+    ],
+)
+def test_a_limit_doubles_when_one_place_hangs_again(bench, tmp_path, phase, steps, asked, limits):
     watched = bench()
     watched.steps(0, 0)
+    with pulse.background("save"), pulse.during("data"):
+        pass
     watched.wait(0)
-    found = []
-    for step in 7, 9, 9, 9:
-        RunDir(tmp_path).log_event("hang", phase="step", step=step)
+    for step, limit in zip(steps, limits, strict=True):
+        RunDir(tmp_path).log_event("hang", phase=phase, step=step)
         watched.limits.recall()
-        found.append(watched.limits.of("step"))
-    assert found == [5, 5, 10, 20]
+        assert watched.limits.of(asked) == limit
+    assert bench("another model").limits.of(asked) == 600
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,6 @@ from ft import pulse
 from ft.checkpoint.interval import Pace
 from ft.checkpoint.snapshots import Snapshot
 
-_PHASES = {"memory": "snapshot", "peer": "send", "disk": "save"}
-
 
 class Outcome(NamedTuple):
     problem: str | None
@@ -37,7 +35,7 @@ class Tier:
     def start(self, snapshot: Snapshot, work: Callable[[], str | None]) -> None:
         def timed() -> Outcome:
             began = time.thread_time()
-            with pulse.background(_PHASES[self.name]):
+            with pulse.background(pulse.TIER_PHASES[self.name]):
                 return Outcome(work(), time.thread_time() - began)
 
         self.job, self.pending, self.began = self.thread.submit(timed), snapshot, time.monotonic()

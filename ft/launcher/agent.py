@@ -87,8 +87,8 @@ def _conclude(verdict: Verdict, config: LaunchConfig, run: RunDir) -> Exit:
     if verdict.status == Exit.GAVE_UP:
         gave_up = f"gave up after {config.max_restarts} restarts with no progress"
         raise Fatal(verdict.message or f"{gave_up}: {_last_failure(verdict)}")
-    if message := verdict.message or _NO_LAST_SAVE * verdict.failed:
-        run.warn(message)
+    if verdict.message or verdict.failed:
+        run.warn(verdict.message or _NO_LAST_SAVE)
     return Exit(verdict.status or 0)
 
 
@@ -165,7 +165,8 @@ class _Agent(SimpleElasticAgent):
         self._wait()
         stalls = self._watch.stalls()
         if worker_group.group_rank == 0:
-            self._limits.record()
+            with contextlib.suppress(OSError):
+                self._limits.record()
         if self._limits.config.evict and any(page.straggling for page in crew.pages().values()):
             self._nodes.evict()
         if self._is_leaving():
@@ -185,7 +186,9 @@ class _Agent(SimpleElasticAgent):
     def _testify(self, crew: Crew, stalls: list[Stall]) -> Testimony:
         testimony = Testimony(lives=self._nodes.lives(), spent=self._progress.is_spent())
         if not (halted := [report for report in crew.reports() if "status" in report]):
-            testimony.suspicion, testimony.suspect = crew.suspect(stalls or self._watch.stalls())
+            stalls = stalls or self._watch.stalls()
+            testimony.stalled = bool(stalls) or self._is_stuck(crew)
+            testimony.suspicion, testimony.suspect = crew.suspect(stalls)
             testimony.suspect["node"] = self._nodes.me.name
             if testimony.suspect["event"] == "hang":
                 folder = self._run.hang_folder(self._progress.generation)

@@ -11,6 +11,8 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
+import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import forkserver, resource_tracker
@@ -24,6 +26,7 @@ from ft import stop
 
 # The first optimizer, and the switch to deterministic kernels, would import these in each worker.
 PRELOAD = ("ft", "torch._dynamo", "torch._inductor.config")
+_NEWS_S = 2  # for the rest of a message, or for an exit status
 _EXIT_TIMEOUT_S = 30  # a process that is stuck in a driver outlasts even SIGKILL
 
 
@@ -46,6 +49,8 @@ class Child:
         self, target: Callable[..., None], args: Sequence[Any], log: Path, **env: str
     ) -> None:
         self.connection, theirs = multiprocessing.Pipe()
+        with socket.socket(fileno=os.dup(self.connection.fileno())) as ours:
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _NEWS_S, 0))
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._process = multiprocessing.get_context("forkserver").Process(
             target=_main, args=(lifeline, theirs, log, os.environ | env, target, args)
@@ -65,8 +70,9 @@ class Child:
             self._handle = psutil.Process(self.pid)
 
     def receive(self) -> Any:
-        """The child's next message, or None if it has died."""
+        """The child's next message; or None if it has died, or has frozen in the middle of one."""
         try:
+            self.connection.poll(None)
             return json.loads(self.connection.recv_bytes())
         except (EOFError, OSError):
             return None
@@ -91,9 +97,10 @@ class Child:
         return False
 
     def how_it_died(self) -> str:
-        self._process.join(_EXIT_TIMEOUT_S)
-        code = self._process.exitcode
-        if code is not None and -code in list(signal.Signals):
+        self._process.join(_NEWS_S)
+        if (code := self._process.exitcode) is None:
+            return "fell silent"
+        if -code in list(signal.Signals):
             return f"was killed by {signal.Signals(-code).name}"
         return f"exited with status {code}"
 

@@ -1,10 +1,12 @@
 """This launcher among the others: forming a group with them, and agreeing on why it ended."""
 
 import contextlib
+import functools
 import json
+import math
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 import torch.distributed as dist
@@ -25,6 +27,7 @@ from ft.rundir import RunDir
 
 HEARING_S = 4.0  # a member that has not testified by then is lost
 SILENCE_S = 6.0  # a group that has neither beaten nor answered for so long is dead
+_OUTSIDE_POLL_S = 0.2
 _JUDGES = 3  # the members that read every testimony; the others do so only if these fail to
 _MEMORY_S = 3600.0  # for which a failure counts against a node
 
@@ -97,7 +100,7 @@ class Cluster(SingleNode):
         self._members: list[Node] = []
         self._workers_store: dist.Store | None = None
         self._beat, self._beat_at = "", time.monotonic()
-        self._applied: tuple[Round, bool] | None = None
+        self._attempt: Future[tuple[Formed, dist.Store | None]] | None = None  # at this round
         self._reason = self._problem = ""
 
     def close(self) -> None:
@@ -110,38 +113,39 @@ class Cluster(SingleNode):
     # Forming a group
 
     def form(self, assign: Assign, wait: Callable[[], bool]) -> Formed:
-        attempt: Future[tuple[Formed, dist.Store | None]] | None = None
-        deadline = time.monotonic() + self._config.timeout
-        while True:
+        deadline, leaving = time.monotonic() + self._config.timeout, False
+        while time.monotonic() < deadline:
             with self._despite_outage():
-                if self._catch_up():
-                    attempt = None
-                round_, members = self._round, self._round.members()
-                age_s = time.monotonic() - round_.began
-                failed = bool(attempt and attempt.done() and attempt.exception()) and age_s > 1
-                overdue = failed or age_s > self._config.last_call + rendezvous.PATIENCE_S
-                if members is None and overdue:
-                    round_.settle([])  # a node has died or frozen in it, or too few have come
-                elif members is None and not attempt and self._may_enter():
-                    attempt = in_background(lambda: self._enter(round_, assign))  # noqa: B023
-                elif members is None and self.me in round_.before.invited:
-                    round_.beat()
-                elif members and self.me not in members:
+                self._catch_up()
+                if (members := self._round.members()) is None:
+                    self._help_to_form(assign, leaving)
+                elif self.me in members and (formed := self._take_place(members)):
+                    return formed
+                elif members and (self.me not in members or self._is_overdue()):
                     self._wait_outside(members, wait)
                     deadline = time.monotonic() + self._config.timeout
-                elif members and attempt and attempt.done() and not attempt.exception():
-                    formed, self._workers_store = attempt.result()
-                    self._take_place(members)
-                    return formed
-                elif members and overdue:
-                    round_.sound_alarm()  # we are counted in, and cannot come
-                    self._wait_outside(members, wait)
             # An invited node may hold the only copy of a snapshot, so it leaves by way of a group.
-            if wait() and not (self._round.reserved and self.me in self._round.before.invited):
+            if (leaving := wait()) and self.me not in self._round.before.invited:
                 raise Over.stopped()
-            if time.monotonic() > deadline:
-                problem = self._problem or f"too few nodes for launch.nnodes={self._config.nnodes}"
-                raise Over.stopped(f"{problem}, after {self._config.timeout:g} s")
+        problem = self._problem or f"too few nodes for launch.nnodes={self._config.nnodes}"
+        raise Over.stopped(f"{problem}, after {self._config.timeout:g} s")
+
+    def _help_to_form(self, assign: Assign, leaving: bool) -> None:
+        round_, invited = self._round, self._round.before.invited
+        if self.me in invited:
+            round_.beat()
+        if leaving and len(invited) < self._least and not round_.before.last:
+            round_.pronounce(Verdict(invited, last=True))
+            round_.sound_alarm()  # in case it has formed just now
+        elif self._is_overdue():
+            round_.settle([])  # a node has died or frozen in it, or too few have come
+        elif not self._attempt and self._may_enter():
+            self._attempt = in_background(lambda: self._enter(round_, assign))
+
+    def _is_overdue(self) -> bool:
+        failed = self._attempt and self._attempt.done() and self._attempt.exception()
+        patience_s = 1 if failed else self._config.last_call + rendezvous.PATIENCE_S
+        return time.monotonic() - self._round.began > patience_s
 
     def _enter(self, round_: Round, assign: Assign) -> tuple[Formed, dist.Store | None]:
         most = len(round_.before.invited) if round_.reserved else self._most
@@ -162,33 +166,44 @@ class Cluster(SingleNode):
         }
         return (group, env), server
 
-    def _take_place(self, members: list[Node]) -> None:
+    def _take_place(self, members: list[Node]) -> Formed | None:
+        if not (self._attempt and self._attempt.done()) or self._attempt.exception():
+            return None
+        formed, self._workers_store = self._attempt.result()
         self._members, self._reason, self.last = members, "", self._round.before.last
         sizes = self._least, self._most
         self.lookout = Lookout(self._round, members, self.me, sizes, lambda: self.lives() <= 0)
+        return formed
 
     def _may_enter(self) -> bool:
         invited = self._round.before.invited
         if self._round.reserved:
             return self.me in invited
-        self._say("too few" if len(invited) < self._least and self._round.number else "")
-        others = network.probe(invited, self.me)
-        return self.me in invited or not others or any(others.values()) or self._is_silent()
+        if self.me in invited:
+            self._say("too few" if len(invited) < self._least else "")
+            return True
+        return not invited or any(self._reaches(invited).values()) or self._is_silent()
 
     def _wait_outside(self, members: list[Node], wait: Callable[[], bool]) -> None:
+        if self.me in members:
+            self._round.sound_alarm()  # we are counted in, and cannot come
+        time.sleep(_OUTSIDE_POLL_S)
         unfit = self.lives() <= 0
-        if self._applied == (self._round, unfit) and not self._is_silent():
+        applied = self._round.applicants().get(self.me) == unfit
+        if applied and not self._is_silent():
             return
-        reached = network.probe(members, self.me).values()
+        reached = self._reaches(members).values()
         if not any(reached) and self._is_silent():
             self._round.sound_alarm()
-            self._hear(members, wait)
+            self._hear(members, wait, time.monotonic())
         elif not all(reached):
             self._say("cut off")
-        elif self._applied != (self._round, unfit):
+        elif not applied:
             self._round.apply(self.me, unfit)
-            self._applied = self._round, unfit
             self._say("unfit" if unfit else "spare" if len(members) == self._most else "joining")
+
+    def _reaches(self, members: list[Node], applicants: Sequence[Node] = ()) -> dict[str, bool]:
+        return network.probe(network.neighbours(members, self.me) | set(applicants))
 
     def _is_silent(self) -> bool:
         if (beat := self._round.last_beat()[1]) != self._beat:
@@ -200,9 +215,8 @@ class Cluster(SingleNode):
             self._reason = reason
             self._run.log_event("waiting", node=self.me.name, reason=reason)
 
-    def _catch_up(self) -> bool:
-        """Go on to the latest round. Returns whether that is another."""
-        first = self._round
+    def _catch_up(self) -> None:
+        """Go on to the latest round."""
         while True:
             number, before = self._round.number, self._round.before
             if verdict := self._round.verdict():
@@ -210,20 +224,23 @@ class Cluster(SingleNode):
                 if verdict.status is not None and self._arrived:
                     raise Over(verdict)
             elif self._round.members() == []:
-                self._round = Round(self._board, number + 1, before, reserved=False)
+                self._turn_to(number + 1, Verdict() if before.last else before)
                 if before.last and self._arrived:
                     raise Over.stopped("the nodes could not meet for a last save")
             elif (beating := self._round.last_beat()[0]) > number:  # the store has lost its notes
-                self._round = Round(self._board, beating, Verdict(), reserved=False)
+                self._turn_to(beating, Verdict())
             else:
                 self._arrived = True
-                return self._round is not first
+                return
 
     def _follow(self, verdict: Verdict) -> None:
         if self.me.id in verdict.blamed:
             self._strikes.append(time.monotonic())
         reserved = verdict.last or len(verdict.invited) >= self._least
-        self._round = Round(self._board, self._round.number + 1, verdict, reserved)
+        self._turn_to(self._round.number + 1, verdict, reserved)
+
+    def _turn_to(self, number: int, before: Verdict, reserved: bool = False) -> None:
+        self._round, self._attempt = Round(self._board, number, before, reserved), None
 
     # Ending one
 
@@ -233,19 +250,22 @@ class Cluster(SingleNode):
         while time.monotonic() < deadline:
             with self._despite_outage():
                 self._round.sound_alarm()  # first, so that all nodes look into it at once
-                began, nodes = time.monotonic(), [*self._members, *self._round.applicants()]
-                reaches = in_background(lambda: network.probe(nodes, self.me))  # noqa: B023
+                began, place = time.monotonic(), self._members.index(self.me)
+                teams = math.ceil(len(self._members) / 3)  # each tries a share of the applicants
+                mine = list(self._round.applicants())[place % teams :: teams]
+                reaches = in_background(functools.partial(self._reaches, self._members, mine))
                 testimony = testimony or testify()
                 testimony.reaches = reaches.result()
-                self._round.testify(self._members.index(self.me), testimony)
+                self._round.testify(place, testimony)
                 verdict = self._hear(self._members, wait, began)
                 self.lookout.close()
                 self._follow(verdict)
                 return verdict
-            wait()
+            if wait() and (testimony := testify()).status == Exit.STOPPED:
+                raise Over.stopped()  # the step is saved, and the others will find us gone
         raise Over.stopped(f"{self._problem}, after {self._config.timeout:g} s")
 
-    def _hear(self, members: list[Node], wait: Callable[[], bool], began: float = 0) -> Verdict:
+    def _hear(self, members: list[Node], wait: Callable[[], bool], began: float) -> Verdict:
         said: dict[str, Testimony] = {}
         while not (verdict := self._round.verdict()):
             late_s = time.monotonic() - began - HEARING_S
@@ -270,7 +290,8 @@ class Cluster(SingleNode):
             self._problem = ""
         except OSError as error:
             if not self._problem:
-                self._run.warn(f"node {self.me.name} cannot reach the others: {error}")
+                with contextlib.suppress(OSError):  # the board may be that very folder
+                    self._run.warn(f"node {self.me.name} cannot reach the others: {error}")
             self._problem = str(error)
 
 

@@ -139,7 +139,7 @@ class Crew:
         if save:
             return [
                 Sign.STUCK_SAVE,
-                save.lane == 2,
+                save.phase == "send",
                 save.marks,
             ]  # a send may be waiting for another
         waiting = rank.evidence.waiting_in or rank.report

@@ -61,9 +61,9 @@ class Lookout:
     def _keep_notes(self) -> None:
         self._round.beat()
         leads, unfit, count = self._me == self._members[0], self._unfit(), len(self._members)
-        if leads and self._round.members() is None:  # the store was restarted, and is empty
-            self._round.settle(self._members)
+        if leads:
+            self._round.members()  # which mends a store that has come back empty
         if unfit or (leads and count < self._most):
             fit = [node for node, bad in self._round.applicants().items() if not bad]
-            if (unfit and count > self._least) or any(network.probe(fit, self._me).values()):
+            if (unfit and count > self._least) or any(network.probe(fit).values()):
                 self.can_do_better = True

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -79,13 +79,17 @@ def answers(node: Node) -> bool:
         return False
 
 
-def probe(nodes: Sequence[Node], me: Node) -> dict[str, bool]:
-    """Whether we reach those of `nodes` that are 1, 2, 4, ... places from us, either way round.
+def probe(nodes: Collection[Node]) -> dict[str, bool]:
+    """Whether each answers, by its id."""
+    with ThreadPoolExecutor(len(nodes) + 1) as pool:
+        return {node.id: ok for node, ok in zip(nodes, pool.map(answers, nodes), strict=True)}
+
+
+def neighbours(nodes: Collection[Node], me: Node) -> set[Node]:
+    """Those that are 1, 2, 4, ... places from us, either way round.
 
     That ties a large job together well enough to find its parts, at a cost of log(n) a node.
     """
     ring = sorted({*nodes, me})
     steps = (sign * 2**power for power in range(len(ring).bit_length()) for sign in (1, -1))
-    chosen = list({ring[(ring.index(me) + step) % len(ring)] for step in steps} - {me})
-    with ThreadPoolExecutor(len(chosen) + 1) as pool:
-        return {node.id: ok for node, ok in zip(chosen, pool.map(answers, chosen), strict=True)}
+    return {ring[(ring.index(me) + step) % len(ring)] for step in steps} - {me}

@@ -1,13 +1,14 @@
 """What a launcher learns from the run's logs, whichever node wrote them."""
 
-from ft import jsonl
+import contextlib
+
 from ft.rundir import RunDir
 
 
 class Progress:
     def __init__(self, run: RunDir, restarts: int) -> None:
         self.generation = 0
-        self._logs = [jsonl.Follower(f, from_end=True) for f in (run.metrics_file, run.events_file)]
+        self._logs = [run.follow(run.metrics_file), run.follow(run.events_file)]
         self._restarts = self._left = restarts
         self._furthest = {"step": 0, "checkpoint": 0}
         self._finished = False
@@ -26,7 +27,11 @@ class Progress:
         self._left -= 1
 
     def _catch_up(self) -> None:
-        for row in (row for log in self._logs for row in log.read()):
+        rows = []
+        for log in self._logs:
+            with contextlib.suppress(OSError):  # a shared folder's hiccup must not end a launcher
+                rows += log.read()
+        for row in rows:
             kind = row.get("event", "step")
             self._finished |= kind == "finish"
             self.generation = max(self.generation, row.get("generation", 0))

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ft.errors import InputError
+from ft.errors import InputError, Stopped
 from ft.launcher.config import LaunchConfig
 from ft.rundir import RunDir
 
@@ -26,6 +26,7 @@ def roll_call(
         yield True
         return
     file = until.enter_context((run.path / "nodes").open("a+"))
+    deadline = time.monotonic() + config.timeout
     while not _try_lock(file, fcntl.LOCK_EX):
         if _try_lock(file, fcntl.LOCK_SH):
             file.seek(0)
@@ -39,6 +40,8 @@ def roll_call(
                 yield False
                 return
             fcntl.flock(file, fcntl.LOCK_UN)  # the first gave up, and one of us takes its place
+        if time.monotonic() > deadline:
+            raise Stopped(f"another launcher has held {file.name} for {config.timeout:g} s")
         time.sleep(0.05)
     file.truncate(0)
     shutil.rmtree(run.path / "rendezvous", ignore_errors=True)

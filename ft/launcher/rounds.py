@@ -30,7 +30,7 @@ class Round:
         self.reserved = reserved  # for the nodes that it invited
         self.began = time.monotonic()
         self._board = board
-        self._applicants: list[tuple[Node, bool]] = []
+        self._members: list[Node] | None = None
 
     def name(self, note: str) -> str:
         return f"{self.number}/{note}"
@@ -39,24 +39,25 @@ class Round:
         return self._board.read(self.name(note))
 
     def members(self) -> list[Node] | None:
-        members = self._read("members")
-        return None if members is None else [Node(*node) for node in members]
+        """None until the round is settled."""
+        if (members := self._read("members")) is not None:
+            self._members = [Node(*node) for node in members]
+        elif self._members is not None:  # a store that was restarted must not start a second group
+            self.settle(self._members)
+        return self._members
 
     def settle(self, members: list[Node]) -> None:
         self._board.post(self.name("members"), members)
 
     def apply(self, node: Node, unfit: bool) -> None:
-        for place in itertools.count(len(self._applicants)):
+        for place in itertools.count():
             if self._board.post(self.name(f"applicant-{place}"), [node, unfit]):
                 return
 
     def applicants(self) -> dict[Node, bool]:
         """Each, and whether it is unfit."""
-        known = list(self._applicants)  # two threads ask
-        while note := self._read(f"applicant-{len(known)}"):
-            known.append((Node(*note[0]), note[1]))
-        self._applicants = known
-        return dict(known)
+        notes = (self._read(f"applicant-{place}") for place in itertools.count())
+        return {Node(*node): unfit for node, unfit in itertools.takewhile(bool, notes)}
 
     def sound_alarm(self) -> None:
         self._board.post(self.name("alarm"), True)

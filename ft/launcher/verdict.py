@@ -30,6 +30,7 @@ class Testimony:
     # This node's likeliest culprit: its sign, then how far it had got; and the event to log.
     suspicion: list[int] = field(default_factory=list)
     suspect: dict[str, Any] | None = None
+    stalled: bool = False  # some rank there is overdue
     status: int | None = None  # with which its ranks halted, or refused to go on
     refusal: str | None = None
     leaving: bool = False
@@ -68,22 +69,25 @@ def decide(hearing: Hearing, least: int, most: int) -> Verdict:
     # A rank halts only once all have saved, so one node's word for it is enough.
     halted = next((t.status for t in said.values() if t.status is not None), None)
     verdict = Verdict(failed=halted is None)
-    _blame(hearing, joined, verdict)
-    members = [node for node in hearing.members if node in joined]
+    members = [node for node in hearing.members if node in joined and node.id in said]
+    _blame(hearing, members, verdict)
     staying = [node for node in members if not said[node.id].leaving]
-    unfit = {node: said[node.id].lives <= (node.id in verdict.blamed) for node in staying}
+    unfit = {node: said[node.id].lives - verdict.blamed.count(node.id) <= 0 for node in staying}
     unfit |= {node: bad for node, bad in hearing.applicants.items() if node in joined}
     # The sort is stable, so members come before newcomers. They have the snapshots.
     willing = sorted(unfit, key=unfit.__getitem__)
     verdict.invited = willing[: max(least, min(most, list(unfit.values()).count(False)))]
 
-    stopping = len(willing) < least and any(t.leaving for t in said.values())
+    leaving = any(t.leaving for t in said.values())
+    stopping = leaving and len(willing) < least
     if hearing.last or (stopping and halted == Exit.STOPPED):
         verdict.status, verdict.invited = Exit.STOPPED, []
     elif stopping:
         verdict.last, verdict.invited = True, members
     elif verdict.failed and any(t.spent for t in said.values()):
         verdict.status, verdict.invited = Exit.GAVE_UP, []
+    elif verdict.failed and leaving:  # those that leave may have the only copies of some shards
+        verdict.invited = list(dict.fromkeys(members + verdict.invited))[:most]
     return verdict
 
 
@@ -120,20 +124,34 @@ def _component(start: str, neighbours: Mapping[str, set[str]]) -> set[str]:
     return found
 
 
-def _blame(hearing: Hearing, joined: set[Node], verdict: Verdict) -> None:
+def _blame(hearing: Hearing, staying: Sequence[Node], verdict: Verdict) -> None:
     said, first_rank = hearing.testimonies, 0
     for node in hearing.members:
-        if node not in joined:
+        if node not in staying:
             cause = f"was {'cut off' if node.id in said else 'lost'} with node {node.name}"
+            verdict.blamed.append(node.id)
             verdict.events.append(
                 {"event": "failure", "rank": first_rank, "node": node.name, "cause": cause}
             )
         first_rank += node.nproc
-    verdict.blamed = [n.id for n in (*hearing.members, *hearing.applicants) if n not in joined]
-    suspects = [(t.suspicion, name, t.suspect) for name, t in said.items() if t.suspect]
-    if suspects:
-        (sign, *_), name, event = min(suspects, key=lambda suspect: suspect[0])
-        # Where a node is gone, or the ranks halted, that is what the others were waiting for.
-        if sign == Sign.FAILED or (verdict.failed and not verdict.events):
-            verdict.events.insert(0, event)
-            verdict.blamed += [name] * (sign != Sign.WITNESS)
+    missed = {name for t in said.values() for name, ok in t.reaches.items() if not ok}
+    verdict.blamed += [node.id for node in hearing.applicants if node.id in missed]
+
+    if not (suspects := [(t.suspicion, name, t.suspect) for name, t in said.items() if t.suspect]):
+        return
+    (sign, *_), name, event = min(suspects, key=lambda suspect: suspect[0])
+    if sign != Sign.FAILED and (verdict.events or not verdict.failed):
+        return  # the ranks were waiting for a node that is gone, or were about to halt
+    if (
+        sign > Sign.FROZEN
+        and event["event"] == "hang"
+        and not any(t.stalled for t in said.values())
+    ):
+        return  # the alarm was a few missed pings
+    verdict.events.insert(0, event)
+    raised_by_all = len(said) > 1 and all(
+        t.suspect and t.suspect["cause"] == event["cause"] and event["cause"].startswith("raised")
+        for t in said.values()
+    )
+    if sign != Sign.WITNESS and not raised_by_all and name not in verdict.blamed:
+        verdict.blamed.append(name)

@@ -1,6 +1,6 @@
 """How long each phase may go without a sign of progress."""
 
-from ft import jsonl
+from ft import jsonl, pulse
 from ft.rundir import RunDir
 from ft.watchdog.config import WatchdogConfig
 
@@ -24,7 +24,7 @@ class Limits:
         self._longest: dict[str, float] = {}
         self._logged: dict[str, float] = {}
         self._known: set[str] = set()
-        self._last_hang: tuple[str, int] | None = None
+        self._hangs: set[tuple[str, int]] = set()  # phase and step
 
     def of(self, phase: str) -> float:
         if not isinstance(self.config.timeout, str):
@@ -48,15 +48,27 @@ class Limits:
     def recall(self) -> None:
         """Take in what the run's events have gained."""
         for row in self._events.read():
-            if row.get("event") == "limits" and row["workload"] == self._workload:
-                self._logged = row["seconds"]
-                for phase, seconds in self._logged.items():
-                    self._set(phase, seconds)
-            elif row.get("event") == "hang":
-                # A second hang at one place may be work that has become slow. It must get through.
-                if self._last_hang == (place := (row["phase"], row["step"])):
-                    self._set(row["phase"], 2 * self.of(row["phase"]))
-                self._last_hang = place
+            match row.get("event"):
+                case "limits":
+                    self._logged = row["seconds"] if row["workload"] == self._workload else {}
+                    for phase, seconds in self._logged.items():
+                        self._set(phase, seconds)
+                case "checkpoint":
+                    self._hangs.discard((pulse.TIER_PHASES[row["tier"]], 0))
+                case "hang" if self._logged:  # so it was under our workload
+                    # Training goes on beside a save, so the same slow save ends at any step.
+                    place = row["phase"], 0 if row["phase"] in pulse.BACKGROUND else row["step"]
+                    if place in self._hangs:
+                        self._double(row["phase"])
+                    self._hangs.add(place)
+
+    def _double(self, phase: str) -> None:
+        """A second hang at one place may be work that has become slow. It must get through."""
+        seconds = min(2 * self.of(phase), self.config.first_timeout)
+        # While one rank reads its data, the others wait in their step.
+        for name in ("data", "compile", "step") if phase == "data" else (phase,):
+            if seconds > self.of(name):
+                self._set(name, seconds)
 
     def _set(self, phase: str, seconds: float) -> None:
         self._known.add(phase)

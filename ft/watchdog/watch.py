@@ -78,8 +78,9 @@ class Watch:
         ]
 
     def _allowed(self, page: Page, lane: int, phase: str) -> float:
-        may_wait_for_copy = lane == 0 and page.copying
-        return max(self._limits.of(phase), self._limits.of("snapshot") * may_wait_for_copy)
+        if lane == 0 and page.copying:
+            return max(self._limits.of(phase), self._limits.of("snapshot"))
+        return self._limits.of(phase)
 
     def _note_completions(self) -> None:
         for index, phase in enumerate(PHASES):
