@@ -4,11 +4,12 @@ Run directly, this file is the launcher, which starts `work` on every rank and s
 when a rank fails. Under `torchrun train.py` it is one of those ranks.
 """
 
+import functools
 import gc
-import math
 import statistics
 import sys
 import time
+from enum import Enum, auto
 
 import torch
 
@@ -19,12 +20,32 @@ from configs import Config, command_line, keys, preflight, startup
 from ft import device, elastic, launcher, pulse
 
 
-class Trainer:
-    """One rank's model, optimizer and data, for a stretch of steps with the same settings."""
+class End(Enum):
+    """Why a stretch of steps ended."""
 
-    def __init__(self, cfg: Config, corpus: data.Corpus, group: ft.Group, run: ft.RunDir) -> None:
+    DONE = auto()
+    HALT = auto()  # some rank was asked to
+    GO_BACK = auto()  # for a spike
+
+
+class Trainer:
+    """One rank's model, optimizer and data, from a restore until the next change of settings."""
+
+    def __init__(
+        self,
+        cfg: Config,
+        corpus: data.Corpus,
+        generation: ft.Generation,
+        group: ft.Group,
+        faults: ft.Injector,
+        found: ft.Checkpoint,
+    ) -> None:
+        run, timeline = generation.run, generation.timeline
+        first = keys.stored_values(group.lead(run.first_config), keys.Kind.DECISION)
+        self.cfg = cfg = keys.replace(cfg, timeline.settings(first, found.step + 1))
+        self.corpus, self.generation, self.group, self.faults = corpus, generation, group, faults
+
         torch.set_num_threads(cfg.train.threads)
-        self.cfg, self.corpus, self.group, self.run = cfg, corpus, group, run
         with torch.device("meta"):
             self.model = model = gpt.GPT(cfg.model, corpus.vocab_size)
         activations = model.activations_per_token() * cfg.train.micro_batch * cfg.model.block_size
@@ -32,22 +53,39 @@ class Trainer:
         ft.initialise(model.named_buffers(), model.init_tensor, cfg.seed)
         self.gradients = ft.Gradients(model, cfg.parallel, group)
         self.optimizer = ft.Optimizer(model, cfg.optim)
-        self.stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
-        self.state: ft.Parts = {"model": model, "optim": self.optimizer, "stream": self.stream}
+        self.stream = stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
+        stream.noise = faults.bad_positions(first["train.global_batch"])
+        self.guard = ft.Guard(cfg.spike, stream, generation, group, faults)
         self.stragglers = ft.Stragglers(cfg.watchdog, model, group, run)
         self.peak_flops = device.peak_flops(device.processor(group.device.type))
 
-    def load(self, checkpoint: ft.Checkpoint) -> None:
+        self.state: ft.Parts = {
+            "model": model,
+            "optim": self.optimizer,
+            "stream": stream,
+            "detector": self.guard.detector,
+        }
+        self.load(found, run)
+        self.guard.begin(found.step, bits_depend_on_size=cfg.parallel.reduce == "native")
+        saving = self.guard.saving(cfg.checkpoint)
+        self.checkpoints = ft.Checkpointer(saving, self.state, found, generation, group, faults)
+
+        sizes = cfg.train.steps, cfg.train.global_batch, cfg.train.micro_batch
+        self.plan = elastic.Plan(cfg.elastic, timeline.resizes(found.step + 1), *sizes)
+        self.step = found.step  # the last one made
+        self.last = self.plan.last_step(self.step, stream.taken)
+        self.until = timeline.unchanged_until(self.step + 1) or self.last
+
+    def load(self, found: ft.Checkpoint, run: ft.RunDir) -> None:
         """Take the state from the checkpoint, or make that of step 0."""
-        run = self.run
-        if checkpoint.step:
-            checkpoint.load(self.state, self.group)
+        if found.step:
+            found.load(self.state, self.group, optional=["detector"])
         elif self.cfg.run.init_from:
             ft.load_weights(self.model, group=self.group, **run.environment()["init_from"])
         else:
             ft.initialise(self.model.named_parameters(), self.model.init_tensor, self.cfg.seed)
-        if self.group.rank == 0 and checkpoint.step:
-            run.log_event("restore", step=checkpoint.step, source=checkpoint.source)
+        if self.group.rank == 0 and found.step:
+            run.log_event("restore", step=found.step, source=found.source)
         elif self.group.rank == 0:
             parameters = sum(p.numel() for p in self.model.parameters())
             source = run.environment().get("init_from")
@@ -56,14 +94,14 @@ class Trainer:
     def loss(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         return self.model(*(tokens.to(self.group.device) for tokens in batch))
 
-    def accumulate(self, step: int, micro_batches: int, faults: ft.Injector) -> None:
+    def accumulate(self, step: int, micro_batches: int) -> None:
         """Sum the gradients of the stream's next micro-batches."""
-        stream, size = self.stream, self.cfg.train.micro_batch
+        stream, size, faults = self.stream, self.cfg.train.micro_batch, self.faults
         with self.stragglers.timing(step):
             faults.reach("forward", step, self.model)
             for number in self.gradients.micro_batches(micro_batches):
                 # The data and the dropout follow from the position alone, whichever rank we are.
-                position = stream.position + number * size
+                position = stream.after(stream.position, number * size)
                 ft.seed_all(self.cfg.seed, "train", position)
                 with pulse.during("data"):
                     batch = stream.batch(position, size)
@@ -71,7 +109,6 @@ class Trainer:
                 with self.stragglers.paused():
                     self.gradients.add(loss)
                 faults.reach("backward", step)
-        stream.position += micro_batches * size
 
     @pulse.during("evaluation")
     def evaluate(self) -> float:
@@ -107,53 +144,44 @@ class Trainer:
         return {"tokens_per_s": rate, "mfu": mfu}
 
 
-def train(
-    trainer: Trainer,
-    steps: range,
-    plan: elastic.Plan,
-    generation: ft.Generation,
-    checkpoints: ft.Checkpointer,
-    faults: ft.Injector,
-    stop: ft.StopRequest,
-) -> tuple[int, bool]:
-    """Make the steps. Return the last one made, and whether some rank asked to halt."""
-    cfg, group, stream = trainer.cfg, trainer.group, trainer.stream
-    last = plan.last_step(steps.start - 1, stream.position)
+def train(trainer: Trainer, steps: range, stop: ft.StopRequest) -> End:
+    cfg, group, stream, plan = trainer.cfg, trainer.group, trainer.stream, trainer.plan
     for step in steps:
         pulse.enter("compile" if step == steps.start else "step", step)
-        began, micro_batches = time.perf_counter(), plan.micro_batches(stream.position)
-        trainer.accumulate(step, micro_batches, faults)
+        began, micro_batches = time.perf_counter(), plan.micro_batches(stream.taken)
+        trainer.accumulate(step, micro_batches)
 
         # The last snapshot was being copied meanwhile. It must be out before the update.
-        votes = checkpoints.fence(step)
+        votes = trainer.checkpoints.fence(step)
         # Clocks and signals differ between ranks. One that acted alone would hang the others.
         losses, (halting, *votes) = group.exchange(
             trainer.gradients.losses, micro_batches, bool(stop), *votes
         )
         loss, grad_norm = statistics.fmean(losses), trainer.optimizer.grad_norm()
-        if not math.isfinite(loss + grad_norm):  # before the update, so no checkpoint can hold it
-            raise FloatingPointError(
-                f"step {step} has loss {loss:.3g} and gradient norm {grad_norm:.3g}; "
-                "if that repeats, try a lower optim.lr in a new run.dir"
-            )
-        lr = ft.learning_rate(cfg.optim, plan.progress(step, stream.position), cfg.train.steps)
+        # Before the update, so that no checkpoint can hold a NaN.
+        if trainer.guard.rejects(step, losses, loss, grad_norm, cfg.train.micro_batch):
+            return End.GO_BACK
+
+        stream.position = stream.after(stream.position, micro_batches * cfg.train.micro_batch)
+        lr = ft.learning_rate(cfg.optim, plan.progress(step, stream.taken), cfg.train.steps)
         lr *= plan.lr_factor(step)
         trainer.optimizer.step(lr, grad_norm)
-        faults.reach("update", step)
+        trainer.step = step
+        trainer.faults.reach("update", step)
 
         row = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
         row |= trainer.speed(micro_batches, time.perf_counter() - began)
-        if cfg.eval.every and (step % cfg.eval.every == 0 or step == last):
+        if cfg.eval.every and (step % cfg.eval.every == 0 or step == trainer.last):
             row["val_loss"] = trainer.evaluate()
         if group.rank == 0:
-            generation.check()  # a rank that wakes from a freeze must not overwrite its heir's row
-            row |= {"tokens": stream.position * cfg.model.block_size, "last_step": last}
-            generation.run.log_metrics(**row, world_size=group.size)
+            trainer.generation.check()  # a rank that wakes from a freeze must not log a stale row
+            row |= {"tokens": stream.taken * cfg.model.block_size, "last_step": trainer.last}
+            trainer.generation.run.log_metrics(**row, world_size=group.size)
 
-        checkpoints.save(step, votes)
+        trainer.checkpoints.save(step, votes)
         if halting:
-            return step, True
-    return steps.stop - 1, False
+            return End.HALT
+    return End.DONE
 
 
 def work(cfg: Config, corpus: data.Corpus, deadline: float) -> ft.Exit:
@@ -161,45 +189,39 @@ def work(cfg: Config, corpus: data.Corpus, deadline: float) -> ft.Exit:
     stop = ft.StopRequest(deadline)
     group, run = ft.Group.join(cfg.train.device, cfg.launch.node), ft.RunDir(cfg.run.dir)
     generation = ft.Generation.begin(run, group)
-    faults, timeline = ft.Injector(cfg.inject, run, group.rank), generation.timeline
-
-    pulse.enter("restore")
-    found = ft.find_checkpoint(cfg.checkpoint, generation, group)
-    # A snapshot can be ahead of what the launcher knew.
-    group.lead(lambda: preflight.check_length(cfg, run, found.step))
-    faults.reach("restore", found.step)
+    faults = ft.Injector(cfg.inject, run, group.rank)
     first = keys.stored_values(group.lead(run.first_config), keys.Kind.DECISION)
     wanted = keys.values(cfg, keys.Kind.DECISION)
-    # Ranks that were started only to save a snapshot make no step, and decide nothing.
-    if not (halting := any(group.gather(bool(stop)))):
-        elastic.settle_in(cfg.elastic, generation, group, first, wanted, found.step)
-    # Once round, unless the checkpoint is older than a decision. The steps up to that decision
-    # must then be made as they were the first time.
+
+    # Round again after a spike, and where the checkpoint is older than a change of settings. The
+    # steps up to that change must be made as they were the first time.
     while True:
-        then = keys.replace(cfg, timeline.settings(first, found.step + 1))
-        trainer = Trainer(then, corpus, group, run)
-        trainer.load(found)
-        checkpoints = ft.Checkpointer(
-            cfg.checkpoint, trainer.state, found, generation, group, faults
-        )
-        sizes = then.train.steps, then.train.global_batch, then.train.micro_batch
-        plan = elastic.Plan(then.elastic, timeline.resizes(found.step + 1), *sizes)
-        step, last = found.step, plan.last_step(found.step, trainer.stream.position)
-        until = timeline.unchanged_until(step + 1)
-        if not halting:
-            if group.rank == 0 and (earlier := keys.differences(then, cfg)):
-                run.warn(f"steps up to {until} keep their first settings: {earlier}")
-            steps = range(step + 1, (until or last) + 1)
-            step, halting = train(trainer, steps, plan, generation, checkpoints, faults, stop)
-        if step == last and then == cfg and not until:
-            break
-        if halting:
-            return checkpoints.halt(step, stop.leaving)
-        checkpoints.finish(step)
         pulse.enter("restore")
+        found = ft.find_checkpoint(cfg.checkpoint, generation, group)
+        # A snapshot can be ahead of what the launcher knew.
+        group.lead(functools.partial(preflight.check_length, cfg, run, found.step))
+        faults.reach("restore", found.step)
+        # Ranks that are only to save a snapshot decide nothing, and a triage must repeat the past.
+        halting = any(group.gather(bool(stop)))
+        if settled := not halting and not generation.timeline.open_triage():
+            elastic.settle_in(cfg.elastic, generation, group, first, wanted, found.step)
+        trainer = Trainer(cfg, corpus, generation, group, faults, found)
+        if (earlier := keys.differences(trainer.cfg, cfg)) and settled and group.rank == 0:
+            run.warn(f"steps up to {trainer.until} keep their first settings: {earlier}")
+
+        steps = range(found.step + 1, trainer.until + 1)
+        end = End.HALT if halting else train(trainer, steps, stop)
+        step, checkpoints = trainer.step, trainer.checkpoints
+        if step == trainer.last and not earlier:
+            break
+        if end is End.HALT:
+            return checkpoints.halt(step, stop.leaving)
+        if end is End.GO_BACK:
+            checkpoints.abandon()
+        else:
+            checkpoints.finish(step)
         del trainer, checkpoints
         gc.collect()  # two models may not fit, and FSDP's hooks keep one alive in cycles
-        found = ft.find_checkpoint(cfg.checkpoint, generation, group)
 
     checkpoints.finish(step)
     pulse.enter("finish")

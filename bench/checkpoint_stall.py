@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,10 @@ STRETCH = 2  # steps; the save starts before the first, so that both can overlap
 
 def measure(cfg: Config, corpus: data.Corpus, folder: Path) -> int:
     group, run = ft.Group.join(cfg.train.device), ft.RunDir(folder)
-    trainer = Trainer(cfg, corpus, group, run)
-    trainer.load(start := ft.Checkpoint())
-    config = replace(cfg.checkpoint, every=0, memory_every=STRETCH + 1, dir=None)
+    cfg.checkpoint = replace(cfg.checkpoint, every=0, memory_every=STRETCH + 1, dir=None)
     generation, faults = ft.Generation.begin(run, group), ft.Injector([], run, group.rank)
-    ours = ft.Checkpointer(config, trainer.state, start, generation, group, faults)
+    trainer = Trainer(cfg, corpus, generation, group, faults, ft.Checkpoint())
+    ours = trainer.checkpoints
     background, count = (
         dist.new_group(backend="gloo"),
         cfg.train.global_batch // cfg.train.micro_batch,
@@ -117,7 +116,7 @@ def report(times: dict[str, list[list[float]]]) -> None:
 def bench(cfg: Config) -> int:
     corpus, ranks = data.prepare(cfg.data), device.ranks(cfg.train.device, cfg.launch.nproc)
     with tempfile.TemporaryDirectory(dir=".") as folder, (run := ft.RunDir(folder)).lock():
-        run.create({}, {})
+        run.create(asdict(cfg), {})
         once, patient = replace(cfg.launch, max_restarts=0), ft.WatchdogConfig(timeout=3600)
         ft.launch(once, ranks, run, measure, cfg, corpus, run.path, watchdog=patient)
         report(json.loads((run.path / "times.json").read_text()))

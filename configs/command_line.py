@@ -20,7 +20,7 @@ from configs.keys import flatten
 from configs.schema import Config
 from configs.validate import validate
 from data import CorpusError
-from ft import Exit, Fatal, InputError, stop
+from ft import Exit, Fatal, InputError, RunDir, stop
 
 _NAMES = {
     *("run.dir", "run.init_from", "checkpoint.dir", "checkpoint.memory_dir", "launch.node"),
@@ -76,6 +76,22 @@ def parse() -> Config | None:
         raise InputError(_explain(error)) from error
     assert isinstance(config, Config)
     validate(config)
+    return config
+
+
+def stored(run: RunDir) -> Config:
+    """The config of a run's first launch. Its strings are values already, not interpolations."""
+
+    def literal(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: literal(item) for key, item in value.items()}
+        return value.replace("${", r"\${") if isinstance(value, str) else value
+
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(Config, literal(run.first_config())))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{run.config_file}: {_explain(error)}") from error
+    assert isinstance(config, Config)
     return config
 
 

@@ -36,6 +36,7 @@ _KINDS = {
     "elastic.ranks": Kind.FIXED,
     **dict.fromkeys(["run", "eval", "launch", "watchdog"], Kind.OPERATIONAL),
     **dict.fromkeys(["checkpoint", "wandb", "inject"], Kind.OPERATIONAL),
+    "spike": Kind.OPERATIONAL,  # what it leads to is a decision of its own
 }
 
 
@@ -61,6 +62,7 @@ def common_to_all_nodes(config: Config) -> dict[str, Any]:
     own = ("launch.", "wandb.", "inject", "run.dir", "data.path", "data.cache_dir")
     flat = flatten(asdict(config))
     common = {k: v for k, v in flat.items() if not k.startswith((*own, "checkpoint.memory_dir"))}
+    common["inject"] = [f for f in flat["inject"] if f["kind"] == "bad_batch"]  # that one is data
     return common | {key: flat[key] for key in ("launch.nnodes", "launch.endpoint")}
 
 

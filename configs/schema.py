@@ -10,6 +10,7 @@ from ft import (
     LaunchConfig,
     OptimConfig,
     ParallelConfig,
+    SpikeConfig,
     WatchdogConfig,
 )
 from ft.wandb_mirror import WandbConfig
@@ -51,6 +52,7 @@ class Config:
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     watchdog: WatchdogConfig = field(default_factory=WatchdogConfig)
     elastic: ElasticConfig = field(default_factory=ElasticConfig)
+    spike: SpikeConfig = field(default_factory=SpikeConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     inject: list[Fault] = field(default_factory=list)

@@ -61,6 +61,7 @@ def start(cfg: Config, work: Work) -> ft.Exit:
         args = cfg.launch, nproc, run, work, cfg, corpus, deadline
         status = ft.launch(*args, watchdog=cfg.watchdog, workload=workload, deadline=deadline)
         # Ranks free their own node's RAM, but this one may have been outside the last group.
-        if run.saved_step() <= max((row["step"] for row in run.disk_saves()), default=0):
+        stored = [row["step"] for row in run.disk_saves()[-1:]]
+        if status == ft.Exit.FINISHED or stored == [run.saved_step()]:
             Memory(cfg.checkpoint, run).remove()
         return status

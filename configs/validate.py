@@ -101,6 +101,16 @@ _RULES: dict[str, Rule] = {
     "elastic.ranks": _POSITIVE,
     "elastic.lr_scaling": _one_of("sqrt", "linear", "none"),
     "elastic.ramp_steps": _NOT_NEGATIVE,
+    "spike.rewind": _POSITIVE,
+    "spike.skip_ahead": _NOT_NEGATIVE,
+    "spike.max_attempts": ("from 0 to 30", lambda value: 0 <= value <= 30),
+    "spike.sigmas": _NOT_NEGATIVE,
+    "spike.rise": _POSITIVE,
+    "spike.patience": _POSITIVE,
+    "spike.skip": (
+        "a list of [start, end] with 0 <= start < end",
+        lambda value: all(len(pair) == 2 and 0 <= pair[0] < pair[1] for pair in value),
+    ),
     "checkpoint.every": _STEPS_OR_AUTO,
     "checkpoint.memory_every": _STEPS_OR_AUTO,
     "checkpoint.keep": _POSITIVE,
@@ -164,7 +174,7 @@ def _problems(config: Config) -> Iterator[str]:
         }.items():
             if not holds(value := getattr(fault, name)):
                 yield f"inject: {name} must be {wanted}, not {value!r}"
-        if fault.kind == "nan" and fault.phase != "forward":
-            yield "inject: a nan has no phase; it goes into the step's gradient"
+        if fault.kind in inject.WITHOUT_PHASE and fault.phase != "forward":
+            yield f"inject: a {fault.kind} has no phase"
         if fault.phase == "commit" and fault.rank != 0:
             yield "inject: only rank 0 reaches the commit phase"

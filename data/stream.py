@@ -4,7 +4,7 @@ No rank has a loader of its own. The only state is one number, the same on every
 resuming on any number of ranks can neither lose nor repeat a sample.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,15 @@ from torch import Tensor
 from data.config import CorpusError, DataConfig
 from data.corpus import Corpus
 from data.permutation import permute
+from data.tokenizer import Ids
 
 
 class Stream:
     def __init__(self, corpus: Corpus, config: DataConfig, block_size: int, seed: int) -> None:
-        self.position = 0  # the sequences consumed so far
+        self.position = 0  # of the next sequence
+        self.tokens_per_sample = block_size
+        self.noise: Sequence[range] = ()  # positions that hold random tokens, to test a trainer
+        self._skips: list[tuple[int, int]] = []
         self._corpus = corpus
         self._block_size = block_size
         self._seed = seed if config.shuffle else None
@@ -35,9 +39,36 @@ class Stream:
                 f"model.block_size={block_size}"
             )
 
+    def leave_out(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """Pass over these positions, each from its start to just before its end."""
+        self._skips = []
+        for start, end in sorted(ranges):
+            if self._skips and start <= self._skips[-1][1]:
+                start, before = self._skips.pop()
+                end = max(end, before)
+            self._skips.append((start, end))
+
+    def after(self, position: int, count: int) -> int:
+        """The next position to be used, once `count` have been from `position` on."""
+        for start, end in self._skips:
+            if position + count < start:
+                break
+            if position < end:
+                position, count = end, count - max(start - position, 0)
+        return position + count
+
+    @property
+    def taken(self) -> int:
+        """The sequences that have been trained on."""
+        return self.position - sum(max(min(b, self.position) - a, 0) for a, b in self._skips)
+
     def batch(self, position: int, size: int) -> tuple[Tensor, Tensor]:
-        """The inputs and targets at `size` positions of the stream, from `position` on."""
-        return self._read(self._start_of(p) for p in range(position, position + size))
+        """The inputs and targets of the next `size` sequences, from `position` on."""
+        return _split([self._sequence(self.after(position, n)) for n in range(size)])
+
+    def text(self, position: int, count: int) -> str:
+        decode = self._corpus.tokenizer().decode
+        return "\n--\n".join(decode(row) for row in self.batch(position, count)[0].tolist())
 
     def held_out(self, sequences: int, batch_size: int) -> list[tuple[Tensor, Tensor]]:
         """Up to `sequences` fixed sequences, spread evenly over the held-out tokens."""
@@ -46,22 +77,26 @@ class Stream:
             self._held_out_from + i * self.held_out_size // count * self._block_size
             for i in range(count)
         ]
-        return [self._read(starts[i : i + batch_size]) for i in range(0, count, batch_size)]
+        rows = [self._corpus.read(start, self._block_size + 1) for start in starts]
+        return [_split(rows[i : i + batch_size]) for i in range(0, count, batch_size)]
 
-    def _start_of(self, position: int) -> int:
+    def _sequence(self, position: int) -> Ids:
+        if any(position in stretch for stretch in self.noise):
+            random = np.random.default_rng(position)
+            return random.integers(self._corpus.vocab_size, size=self._block_size + 1)
         epoch, index = divmod(position, self.epoch_size)
         if self._seed is not None:
             seed = xxhash.xxh3_64_intdigest(f"{self._seed}/{epoch}".encode())
             index = permute(index, self.epoch_size, seed)
-        return index * self._block_size
-
-    def _read(self, starts: Iterable[int]) -> tuple[Tensor, Tensor]:
-        rows = np.stack([self._corpus.read(start, self._block_size + 1) for start in starts])
-        tokens = torch.from_numpy(rows)
-        return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+        return self._corpus.read(index * self._block_size, self._block_size + 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
+
+
+def _split(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:
+    tokens = torch.from_numpy(np.stack(rows))
+    return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()

@@ -3,6 +3,7 @@
 The same bits on any number of ranks:  gradients, norm, rng, sharding
 The same bits after any failure:       checkpoint, timeline, launcher
 Noticing one, and going on:             pulse, watchdog, elastic, stop
+Undoing a loss spike:                  spike
 Proof that it is so:                   inject, harness
 """
 
@@ -24,6 +25,7 @@ from ft.optimizer import OptimConfig, Optimizer, learning_rate
 from ft.rng import seed_all
 from ft.rundir import RunDir
 from ft.sharding import ParallelConfig, inference, initialise, shard
+from ft.spike import Guard, SpikeConfig
 from ft.stop import StopRequest
 from ft.timeline import Generation
 from ft.watchdog import Stragglers, WatchdogConfig
@@ -39,6 +41,7 @@ __all__ = [
     "Generation",
     "Gradients",
     "Group",
+    "Guard",
     "Injector",
     "InputError",
     "LaunchConfig",
@@ -47,6 +50,7 @@ __all__ = [
     "ParallelConfig",
     "Parts",
     "RunDir",
+    "SpikeConfig",
     "StopRequest",
     "Stragglers",
     "WatchdogConfig",

@@ -100,6 +100,8 @@ class Console:
                 self._tell_failure(f"; {_resumed(row)} in {seconds:.1f} s")
             case "restore":
                 self._say(_resumed(row))
+            case "initialise" if self._recent:
+                self._say(_resumed(row))
             case "initialise":
                 source = row["init_from"]
                 origin = " from step {step} in {root}".format(**source) if source else ""
@@ -108,6 +110,20 @@ class Console:
                 self._say(
                     f"warning: rank {row['rank']} on {row['node']} is a straggler: "
                     f"it computes {row['ratio']:.1f} times as long as the others"
+                )
+            case "spike":
+                self._say(
+                    f"spike at step {row['step']}: {row['reason']}. Running it again to see why"
+                )
+            case "corruption":
+                self._say(
+                    f"warning: silent corruption: step {row['step']} gave other bits the second "
+                    "time. Going back, and skipping nothing"
+                )
+            case "rollback":
+                self._say(
+                    f"rolling back to step {row['step']}, and leaving out stream positions "
+                    f"{row['start']:,} to {row['end'] - 1:,} (see {row['report']})"
                 )
             case "waiting":
                 self._say(f"node {row['node']} {_WAITING[row['reason']]}")
@@ -147,6 +163,8 @@ class Console:
         self._failure = None
 
     def _show_step(self, row: jsonl.Row) -> None:
+        if self._recent and row["step"] <= self._recent[-1]["step"]:
+            self._recent.clear()
         self._recent.append(row)
         self._steps = row["last_step"]
         status = self._status()

@@ -9,13 +9,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from ft import durable
 from ft.rundir import RunDir
 from ft.sharding import local_rows
 
-KINDS = ("kill", "exception", "hang", "freeze", "spin", "slow", "nan")
+KINDS = ("kill", "exception", "hang", "freeze", "spin", "slow", "nan", "bitflip", "bad_batch")
+WITHOUT_PHASE = ("nan", "bitflip", "bad_batch")
+BAD_BATCHES = 5
 PHASES = (
     "forward",  # before the step's first micro-batch
     "backward",  # after it, with the gradients half summed
@@ -25,6 +28,8 @@ PHASES = (
     "save",  # a shard is written, and the manifest is not
     "commit",  # the manifest is written, and older checkpoints are still there (rank 0)
     "restore",  # a checkpoint is chosen, and not yet loaded
+    "triage",  # a step that is being run again is about to be compared
+    "rollback",  # the skip is decided, and the state is not yet restored
 )
 
 
@@ -35,12 +40,13 @@ class Fault:
     rank: int = 0
     phase: str = "forward"
     seconds: float = 0.1  # that a `slow` loses each time
-    steps: int | None = None  # that a `slow` lasts; by default, until the next restart
+    steps: int | None = None  # of a `bad_batch`, or of a `slow`: by default until the next restart
 
 
 class Injector:
     def __init__(self, faults: Sequence[Fault], run: RunDir, rank: int) -> None:
         self._run = run
+        self._bad = [(f.step, f.steps or BAD_BATCHES) for f in faults if f.kind == "bad_batch"]
         # Numbered, so that listing a fault twice fires it twice.
         named = {
             f"{f.kind}-rank{f.rank}-step{f.step}-{f.phase}-{faults[:i].count(f)}": f
@@ -48,6 +54,10 @@ class Injector:
         }
         self._pending = {name: fault for name, fault in named.items() if fault.rank == rank}
         self._slow: list[tuple[Fault, float]] = []  # with the step at which each ends
+
+    def bad_positions(self, batch: int) -> list[range]:
+        """Bad data is no accident: it lies in the stream, and is there at each reading."""
+        return [range((step - 1) * batch, (step - 1 + steps) * batch) for step, steps in self._bad]
 
     def reach(self, phase: str, step: int, model: nn.Module | None = None) -> None:
         """Mark a point at which faults can fire."""
@@ -72,6 +82,8 @@ class Injector:
         except FileExistsError:
             return False
         fields = {"kind": fault.kind, "rank": fault.rank, "step": step, "phase": fault.phase}
+        if fault.kind == "bad_batch":  # for a replay
+            fields |= {"step": fault.step, "steps": fault.steps or BAD_BATCHES}
         self._run.log_event("inject", **fields, pid=os.getpid())
         return True
 
@@ -88,6 +100,13 @@ def _inflict(fault: Fault, model: nn.Module | None) -> None:
             os.kill(os.getpid(), signal.SIGSTOP)
         case "spin":
             sum(itertools.repeat(0))  # in C, so it never lets go of the GIL
+        case "bitflip":
+            assert model is not None
+            # In the last layer, where no normalisation can hide it, and no token can miss it.
+            shards = reversed([local_rows(parameter) for parameter in model.parameters()])
+            weights = next(shard for shard in shards if shard.any()).view(-1)
+            exponents_top_bit = 1 << 30  # it turns 0.05 into 1.7e37
+            weights.view(torch.int32)[weights.abs().argmax()] |= exponents_top_bit
         case "nan":
             assert model is not None
 

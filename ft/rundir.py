@@ -137,8 +137,13 @@ class RunDir:
     def saved_step(self) -> int:
         """The furthest step known to be saved, in any tier, since the run last resumed."""
         step = 0
-        for row in self.events("initialise", "restore", "checkpoint"):
-            step = max(step, row["step"]) if row["event"] == "checkpoint" else row["step"]
+        for row in self.events("initialise", "restore", "checkpoint", "decision"):
+            if row["event"] == "checkpoint":
+                step = max(step, row["step"])
+            elif row["event"] != "decision":
+                step = row["step"]
+            elif "spike" in row:  # what was saved after it no longer counts
+                step = 0
         return step
 
     def steps(self) -> dict[int, jsonl.Row]:

@@ -28,7 +28,11 @@ Settings = dict[str, Any]  # dotted key to value
 _KINDS: dict[str, dict[str, type]] = {
     "settings": {"settings": dict},
     "resize": {"world_size": int, "base": int},
+    "triage": {"spike": int, "number": int},
+    "discard": {"spike": int},
+    "skip": {"start": int, "end": int},
 }
+_CHANGES = ("settings", "resize")  # each of these supersedes later rows of its kind
 
 
 class Superseded(Exception):
@@ -57,7 +61,8 @@ class Timeline:
         """The decisions that the state after `step` embodies."""
         standing: list[jsonl.Row] = []
         for new in self.decisions:
-            standing = [r for r in standing if r["kind"] != new["kind"] or r["step"] < new["step"]]
+            if (kind := new["kind"]) in _CHANGES:
+                standing = [r for r in standing if r["kind"] != kind or r["step"] < new["step"]]
             standing.append(new)
         return [row for row in standing if row["step"] <= step]
 
@@ -82,8 +87,17 @@ class Timeline:
         return [row for row in self.in_force(step) if row["kind"] == "resize"]
 
     def unchanged_until(self, step: int) -> int | None:
-        """The last step that is made under the same decisions as `step`, if another follows."""
-        return min((r["step"] - 1 for r in self.in_force() if r["step"] > step), default=None)
+        """The last step with the same settings and batch as `step`, if others follow."""
+        changes = [row["step"] for row in self.in_force() if row["kind"] in _CHANGES]
+        return min((change - 1 for change in changes if change > step), default=None)
+
+    def skips(self) -> list[tuple[int, int]]:
+        """They hold by stream position, at whichever step the run comes to them."""
+        return [(row["start"], row["end"]) for row in self.decisions if row["kind"] == "skip"]
+
+    def open_triage(self) -> jsonl.Row | None:
+        """Nothing else is decided until a triage has its answer, so an open one is the last row."""
+        return next((row for row in self.decisions[-1:] if row["kind"] == "triage"), None)
 
 
 @dataclass

@@ -1,4 +1,5 @@
 import contextlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from support import ENDLESS, SMALL, TRAIN, call_train, write_text
 
 import ft
 from ft import harness, launcher
+from tools import cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,6 +40,19 @@ def run(small, tmp_path, capsys):
         return Outcome(output, ft.RunDir(tmp_path / name))
 
     return run
+
+
+@pytest.fixture
+def ftgpt(monkeypatch, capsys):
+    """The `ftgpt` command, in this process. Returns its output."""
+
+    def ftgpt(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["ftgpt", *map(str, arguments)])
+        found, output = cli.main(), "".join(capsys.readouterr())
+        assert found == status, output
+        return output
+
+    return ftgpt
 
 
 @pytest.fixture

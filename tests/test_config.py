@@ -7,7 +7,6 @@ from support import ROOT, inject
 
 import gpt
 from configs import Config, command_line, keys
-from tools import cli
 
 
 @pytest.fixture
@@ -80,6 +79,8 @@ def test_only_these_keys_are_fixed():
         (["launch.endpoint=127.0.0.1:29400"], "it needs launch.nnodes"),
         (["watchdog.timeout=soon"], "watchdog.timeout must be auto, or above 0"),
         (["elastic.lr_scaling=square"], "must be sqrt, linear or none"),
+        (["spike.skip=[[9,3]]"], "spike.skip must be a list of [start, end]"),
+        (["spike.skip=[3,9]"], "spike.skip"),
         (["launch.addr=203.0.113.1"], "not an address of this node"),
         (["checkpoint.dir=gs://bucket"], "must be a folder or s3://"),
         (["run.init_from=/no/such/run"], "neither a run's folder nor a checkpoint's"),
@@ -114,14 +115,7 @@ def test_a_folder_with_somebodys_config_is_not_overwritten(run, tmp_path):
     assert (tmp_path / "run" / "config.yaml").read_text() == "mine"
 
 
-def test_the_ftgpt_command(small, monkeypatch, capsys):
-    def ftgpt(*arguments):
-        monkeypatch.setattr(sys, "argv", ["ftgpt", *arguments])
-        return cli.main(), "".join(capsys.readouterr())
-
-    status, output = ftgpt("prepare", *small)
-    assert (status, "tokens, fingerprint" in output) == (0, True)
-    status, output = ftgpt("trian")
-    assert (status, "unknown command trian" in output) == (2, True)
-    status, output = ftgpt("train", "--cfg", "job")
-    assert (status, "micro_batch: 8" in output) == (0, True)
+def test_the_ftgpt_command(small, ftgpt):
+    assert "tokens, fingerprint" in ftgpt("prepare", *small)
+    assert "unknown command trian" in ftgpt("trian", status=2)
+    assert "micro_batch: 8" in ftgpt("train", "--cfg", "job")

@@ -66,3 +66,14 @@ def test_held_out_sequences_are_fixed_spread_and_never_trained_on():
 def test_too_small_a_corpus_is_refused(tokens, val_fraction):
     with pytest.raises(CorpusError, match="too small"):
         stream(tokens, val_fraction=val_fraction)
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9)), max_size=5), st.integers(0, 60))
+def test_skipped_positions_are_passed_over(skips, position):
+    data = stream(10_000, shuffle=False)
+    data.leave_out([(start, start + length) for start, length in skips])
+    used = [p for p in range(200) if not any(a <= p < a + length for a, length in skips)]
+    ahead = [p for p in used if p >= position]
+    assert starts(data, position, 50) == [5 * p for p in ahead[:50]]
+    data.position = position
+    assert data.taken == len(used) - len(ahead)

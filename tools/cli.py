@@ -7,6 +7,7 @@ COMMANDS = {
     "train": ("train", "train or resume a run; takes Hydra overrides"),
     "prepare": ("tools.prepare", "tokenize a corpus ahead of time; takes the same overrides"),
     "checkpoints": ("tools.checkpoints", "list a run's checkpoints and verify their checksums"),
+    "replay": ("tools.replay", "make a run's steps again, and check that the bits repeat"),
     "store": ("tools.store", "serve a launch.endpoint, for the nodes of large jobs to meet in"),
 }
 

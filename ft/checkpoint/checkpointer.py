@@ -180,6 +180,11 @@ class Checkpointer:
         self._close(free_ram=stopped and mine[0] in leavers)
         return Exit.STOPPED if stopped else Exit.REGROUP
 
+    def abandon(self) -> None:
+        """The present state is not to be kept. The snapshots stay, for the next restore."""
+        self._drain()
+        self._close(free_ram=False)
+
     def _close(self, free_ram: bool) -> None:
         self._cleanup.close()
         if free_ram and self._group.leads_node:

@@ -6,7 +6,8 @@ is read and verified once, by one rank, and those very bytes are what gets loade
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,8 +40,13 @@ class Checkpoint:
     def step(self) -> int:
         return self.record.step if self.record else 0
 
-    def load(self, parts: Parts, group: Group) -> None:
+    def load(self, parts: Parts, group: Group, optional: Collection[str] = ()) -> None:
+        """An `optional` part has no tensors, and is left as it is if the checkpoint lacks it."""
         assert self.record
+        saved = {name.partition(".")[0] for name in self.record.values}
+        parts = {
+            name: part for name, part in parts.items() if name in saved or name not in optional
+        }
         state, what = State(parts), f"the checkpoint of step {self.step}"
         if isinstance(self.record, Manifest):
             _check_fit(self.record.tensors, state.describe(), what)
@@ -64,16 +70,22 @@ class _Copy(NamedTuple):
         return self.slot.startswith("replica")
 
 
-def find_checkpoint(config: CheckpointConfig, generation: Generation, group: Group) -> Checkpoint:
+def find_checkpoint(
+    config: CheckpointConfig, generation: Generation, group: Group, at_most: float = math.inf
+) -> Checkpoint:
     memory, storage = Memory(config, generation.run), Storage.of(config, generation.run)
     problems: list[str] = []
     snapshots = _snapshots(memory, generation, group, problems) if config.memory_every else ()
-    opened = (_open_snapshot(copies, memory, group, problems) for copies in snapshots)
+    opened = (
+        _open_snapshot(copies, memory, group, problems)
+        for copies in snapshots
+        if copies[0][0].label.step <= at_most
+    )
     found = next(filter(None, opened), Checkpoint())
 
     damaged = set()
     later = group.lead(lambda: _stored_after(found.step, storage, generation))
-    for step, text, problem in later:
+    for step, text, problem in (entry for entry in later if entry[0] <= at_most):
         if problem:
             problems.append(problem)
         elif stored := _open_stored(Manifest.from_json(text), storage, group, problems):

@@ -35,5 +35,7 @@ class Progress:
             kind = row.get("event", "step")
             self._finished |= kind == "finish"
             self.generation = max(self.generation, row.get("generation", 0))
+            if kind == "rollback":  # the steps from there on are new ones
+                self._furthest = dict.fromkeys(self._furthest, int(row["step"]))
             if kind in self._furthest and row["step"] > self._furthest[kind]:
                 self._furthest[kind], self._left = row["step"], self._restarts

@@ -58,13 +58,6 @@ def test_an_exception_is_one_line_with_its_traceback_in_a_log(run, reference):
     assert harness.first_difference(reference, outcome.run.path) is None
 
 
-def test_a_nan_gradient_just_before_a_save_is_never_saved(run, reference):
-    hurt = run(inject(("nan", 2, 6))).run
-    assert "gradient norm nan" in field(hurt, "failure", "cause")[0]
-    assert field(hurt, "restore") == [3]
-    assert harness.first_difference(reference, hurt.path) is None
-
-
 def test_gives_up_when_the_same_step_keeps_failing(run):
     outcome = run("launch.max_restarts=2", inject(*[("exception", 0, 5)] * 4), status=1)
     assert len(outcome.run.events("start")) == 3

@@ -1,0 +1,217 @@
+"""What a spike leads to. Each move is a decision, after which the loop restores and goes on.
+
+    triage    At a spike. Run the same steps again, and compare them with the first time.
+    discard   They differed, so the machine erred. Nothing is skipped.
+    skip      The spike came again, so it is the data and the state together. Leave the data out.
+
+A checkpoint is valid only with the decisions that are in force at its step. So a decision for an
+earlier step is all that a rollback takes: restore finds no later checkpoint, in any tier.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Protocol
+
+from ft import jsonl, pulse
+from ft.checkpoint import CheckpointConfig
+from ft.errors import Fatal
+from ft.group import Group
+from ft.inject import Injector
+from ft.spike.case import Case, fingerprint, worst_first
+from ft.spike.config import SpikeConfig
+from ft.spike.detector import HISTORY, Detector
+from ft.timeline import Generation, Timeline
+
+WORST = 3  # micro-batches that a report shows
+
+
+class Stream(Protocol):
+    """The training data, in which each position always holds the same sample."""
+
+    position: int
+    tokens_per_sample: int
+
+    def leave_out(self, ranges: Sequence[tuple[int, int]]) -> None: ...
+
+    def after(self, position: int, count: int) -> int:
+        """The next position to be used, once `count` have been from `position` on."""
+
+    def text(self, position: int, count: int) -> str: ...
+
+
+def attempts(timeline: Timeline, step: int) -> list[jsonl.Row]:
+    """The latest rollbacks, as far back as the run has failed to get clear of them by `step`."""
+    chain: list[jsonl.Row] = []
+    for row in reversed(timeline.decisions):
+        if row["kind"] == "settings":
+            break  # the user has tried something else
+        if row["kind"] == "skip" and "spike" in row:
+            if step > row["spike"] + HISTORY:
+                break
+            chain.append(row)
+            step = row["spike"]
+    return chain
+
+
+class Guard:
+    """For one stretch of steps, from a restore on. Every rank has one, and all decide alike."""
+
+    def __init__(
+        self,
+        config: SpikeConfig,
+        stream: Stream,
+        generation: Generation,
+        group: Group,
+        faults: Injector,
+    ) -> None:
+        self.detector = Detector(config)
+        self._config, self._stream = config, stream
+        self._generation, self._group, self._faults = generation, group, faults
+        self._timeline, self._run = generation.timeline, generation.run
+        self._triage = self._timeline.open_triage()
+        self._case: Case | None = None
+        self._restored = 0
+        self._unrepeatable: str | None = None
+
+    def begin(self, step: int, bits_depend_on_size: bool = False) -> None:
+        """The state is that after `step`."""
+        self._restored = step
+        if self._triage:
+            number = self._triage["number"]
+            self._case = Case(**self._group.lead(lambda: asdict(Case.load(self._run, number))))
+            self._unrepeatable = self._group.lead(lambda: self._obstacle(bits_depend_on_size))
+        else:
+            self._decide_listed_skips(step)
+        self._stream.leave_out(self._timeline.skips())
+
+    def saving(self, config: CheckpointConfig) -> CheckpointConfig:
+        """How to save, so that a checkpoint to go back to is always there."""
+        if self._triage:  # a new one would push out the one that the triage started from
+            config = replace(config, every=0, milestone_every=0)
+        rewind = self._config.rewind if self._config.enabled else 0
+        return replace(config, rewind=max(config.rewind, rewind))
+
+    def rejects(self, step: int, losses: list[float], loss: float, norm: float, size: int) -> bool:
+        """Whether to go back instead of making this update. `size` is that of a micro-batch."""
+        reason = self.detector.observe(loss, norm)
+        if self._case:
+            return self._compare(self._case, step, fingerprint(loss, norm))
+        if self._config.enabled and reason:
+            pulse.enter("restore")  # the logs of a long run take a while to read
+            self._open_case(step, reason, losses, loss, norm, size)
+            return True
+        if not math.isfinite(loss + norm):
+            raise FloatingPointError(
+                f"step {step} has loss {loss:.3g} and gradient norm {norm:.3g}"
+            )
+        return False
+
+    def _open_case(
+        self, step: int, reason: str, losses: list[float], loss: float, norm: float, size: int
+    ) -> None:
+        back_to = max(step - self._config.rewind, 0)
+        # Never behind the last attempt: that state was good, and older checkpoints may be gone.
+        for last in attempts(self._timeline, step)[:1]:
+            back_to = max(back_to, last["step"] - 1) if step >= last["step"] else back_to
+        number = 1 + sum(row["kind"] == "triage" for row in self._timeline.decisions)
+
+        def write() -> None:
+            stream, batch, steps = self._stream, len(losses) * size, self._run.steps()
+            saved = [row["step"] for row in self._run.disk_saves() if row["step"] <= back_to]
+            rows = {n: row for n, row in steps.items() if min(saved[-3:], default=0) < n < step}
+            now = {"time": time.time(), "world_size": self._group.size}
+            rows[step] = {"loss": loss, "grad_norm": norm, **now}
+            taken = steps[back_to]["tokens"] // stream.tokens_per_sample if back_to else 0
+            starts = [stream.after(stream.position, n * size) for n in range(len(losses) + 1)]
+            Case(
+                step=step,
+                reason=reason,
+                since=min(row["time"] for row in rows.values()),
+                values={str(n): fingerprint(r["loss"], r["grad_norm"]) for n, r in rows.items()},
+                world_sizes={str(n): row["world_size"] for n, row in rows.items()},
+                start=stream.after(0, taken),
+                end=starts[-1],
+                batch=batch,
+                worst=[(starts[n], size, f"{losses[n]:.4g}") for n in worst_first(losses)[:WORST]],
+            ).save(self._run, number)
+            self._run.log_event("spike", step=step, loss=loss, grad_norm=norm, reason=reason)
+
+        self._group.lead(write)
+        decision = {"kind": "triage", "step": back_to + 1, "spike": step, "number": number}
+        self._generation.decide(self._group, **decision)
+
+    def _obstacle(self, bits_depend_on_size: bool) -> str | None:
+        """Why the bits cannot be expected to repeat, if they cannot."""
+        assert self._case
+        sizes = {size for n, size in self._case.world_sizes.items() if int(n) > self._restored}
+        if bits_depend_on_size and sizes != {self._group.size}:
+            return "parallel.reduce=native gives other bits on another number of ranks"
+        if any(row["time"] > self._case.since for row in self._run.events("stack_changed")):
+            return "the software or the processor has changed"
+        return None
+
+    def _compare(self, case: Case, step: int, found: str) -> bool:
+        self._faults.reach("triage", step)
+        if self._unrepeatable:
+            message = f"no replay can test the spike at step {case.step}: {self._unrepeatable}"
+            self._group.lead(lambda: self._run.warn(f"{message}. Taking it for bad data"))
+        elif found != case.values.get(str(step), found):
+            self._discard(case, step, found)
+            return True
+        elif step < case.step:
+            return False
+        self._skip(case)
+        return True
+
+    def _discard(self, case: Case, step: int, found: str) -> None:
+        fields = {"step": step, "spike": case.step, "first": case.values[str(step)], "again": found}
+        self._group.lead(lambda: self._run.log_event("corruption", **fields))
+        self._close(case, "discard", self._restored + 1)
+        # A model that is not deterministic would otherwise go round for ever.
+        discards = [row for row in self._timeline.decisions if row["kind"] == "discard"]
+        same_place = [row for row in discards if abs(row["spike"] - case.step) <= 2]
+        if len(same_place) > self._config.max_attempts:
+            raise Fatal(
+                f"the run has spiked {len(same_place)} times near step {case.step}, and never with "
+                "the same bits. A machine is failing, or the model is not deterministic: "
+                f"`ftgpt replay {self._run.path}` on another machine tells which"
+            )
+
+    def _skip(self, case: Case) -> None:
+        pulse.enter("restore")
+        assert self._triage
+        config, step, number = self._config, self._triage["step"], self._triage["number"]
+        failed = len(attempts(self._timeline, case.step))
+        if failed >= config.max_attempts:
+            self._close(case, "discard", step)  # or new settings would wait for the triage's end
+            raise Fatal(
+                f"the run spikes at step {case.step} after {failed} rollbacks: {case.reason}. "
+                f"Read {self._run.path}/spikes/. If the text there is sound, resume with a lower "
+                "optim.lr, or with a higher spike.rise if such losses are to be expected. If it is "
+                "not, list the bad stretch in spike.skip, or raise spike.max_attempts"
+            )
+        ahead = config.skip_ahead + (2**failed - 1) * (config.rewind + config.skip_ahead)
+        end = self._stream.after(case.end, ahead * case.batch)
+        report = self._group.lead(
+            lambda: str(case.report(self._run, number, end, self._stream.text))
+        )
+        self._close(case, "skip", step, start=case.start, end=end)
+        fields = {"step": step - 1, "spike": case.step, "start": case.start, "end": end}
+        self._group.lead(lambda: self._run.log_event("rollback", **fields, report=report))
+        self._faults.reach("rollback", case.step)
+
+    def _close(self, case: Case, kind: str, step: int, **fields: int) -> None:
+        self._generation.decide(self._group, kind=kind, step=step, spike=case.step, **fields)
+
+    def _decide_listed_skips(self, step: int) -> None:
+        known = [row.get("listed") for row in self._timeline.decisions]
+        for listed in (pair for pair in self._config.skip if pair not in known):
+            start, end = max(listed[0], self._stream.position), listed[1]
+            if start > listed[0] and self._group.rank == 0:
+                self._run.warn(
+                    f"spike.skip has {listed}, but the run is at position {start} already"
+                )
+            fields = {"start": min(start, end), "end": end, "listed": listed}
+            self._generation.decide(self._group, kind="skip", step=step + 1, **fields)
