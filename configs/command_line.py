@@ -35,7 +35,10 @@ def run(command: Callable[[Config], int]) -> int:
     """Call `command` with the config that `sys.argv` describes, and return the exit status."""
     logging.getLogger("data").setLevel(logging.INFO)
     logging.getLogger("data").handlers = [logging.StreamHandler()]
-    return status_of(lambda: command(config) if (config := parse()) else Exit.FINISHED)
+    status = status_of(lambda: command(config) if (config := parse()) else Exit.FINISHED)
+    if status == Exit.STOPPED:
+        print("stopped; the same command carries on", file=sys.stderr)
+    return status
 
 
 def status_of(action: Callable[[], int]) -> int:
@@ -48,7 +51,6 @@ def status_of(action: Callable[[], int]) -> int:
             return error.status
         return Exit.BAD_INPUT if isinstance(error, CorpusError) else Exit.GAVE_UP
     except KeyboardInterrupt:
-        print("interrupted; the same command carries on", file=sys.stderr)
         return Exit.STOPPED
 
 

@@ -108,8 +108,8 @@ def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: 
     count = config.train.global_batch // config.train.micro_batch
     if count < world_size and config.elastic.batch == "fixed":
         run.warn(
-            f"a step has {count} micro-batches, so {world_size - count} of {world_size} ranks "
-            "add nothing; raise train.global_batch or lower train.micro_batch"
+            f"a step has {count} micro-batches; of {world_size} ranks, {world_size - count} would "
+            "add nothing. Raise train.global_batch or lower train.micro_batch"
         )
 
 

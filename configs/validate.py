@@ -141,6 +141,9 @@ def _problems(config: Config) -> Iterator[str]:
     if config.launch.endpoint and config.launch.node_range()[1] == 1:
         yield "launch.endpoint is where several nodes meet, so it needs launch.nnodes"
 
+    if config.elastic.batch == "fixed" and config.elastic.ranks:
+        yield "elastic.ranks needs elastic.batch=per_rank"
+
     data = config.data
     for name, sources in _READ_BY.items():
         if data.source not in sources and getattr(data, name) != getattr(DataConfig(), name):

@@ -5,7 +5,7 @@ import statistics
 import sys
 import threading
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -26,7 +26,7 @@ _WAITING = {
     "spare": "waits as a spare",
     "unfit": "is left out while the rest suffice: it keeps failing, or is slow",
     "cut off": "is left out until it can reach the others",
-    "too few": "waits for more nodes",
+    "too few": "waits for more nodes, up to launch.timeout",
 }
 _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
@@ -62,7 +62,6 @@ class Console:
         self._recent: deque[jsonl.Row] = deque(maxlen=50)
         self._printed_at = 0.0
         self._group = ""
-        self._nodes: set[str] = set()
         self._said_at: dict[tuple[str, str], float] = {}
         self._failure: jsonl.Row | None = None  # held until we can say where the run resumed
 
@@ -85,10 +84,10 @@ class Console:
         match row["event"]:
             case "start":
                 self._recent.clear()
-                self._nodes = {worker["node"] for worker in row["workers"]}
+                nodes = sorted({worker["node"] for worker in row["workers"]})
                 group = _ranks(row["world_size"])
-                if len(self._nodes) > 1 or " on " in self._group:
-                    group += f" on {_some(self._nodes)}"
+                if len(nodes) > 1 or " on " in self._group:
+                    group += f" on {', '.join(nodes[:8])}" + " and more" * (len(nodes) > 8)
                 if group != self._group:
                     self._group = group
                     self._say(f"{self._run.path}: {group}")
@@ -110,9 +109,13 @@ class Console:
                     f"it computes {row['ratio']:.1f} times as long as the others"
                 )
             case "waiting":
+                if row["reason"] == "too few":  # no restore will follow for a while
+                    self._tell_failure()
                 self._say(f"node {row['node']} {_WAITING[row['reason']]}")
             case "decision" if row["kind"] == "resize" and row["step"] > 1:
-                self._say(f"from step {row['step']}: the batch for {_ranks(row['world_size'])}")
+                self._say(
+                    f"from step {row['step']}: {row['world_size']}/{row['base']} of the batch"
+                )
             case "decision" if row["kind"] == "settings":
                 changes = ", ".join(f"{key}={value}" for key, value in row["settings"].items())
                 self._say(f"from step {row['step']}: {changes}")
@@ -127,10 +130,10 @@ class Console:
                 self._say(f"warning: {row['message']}")
             case "sample":
                 self._say("sample:\n" + "\n".join(f"  | {s}" for s in row["text"].split("\n")))
-            case "stop" if self._nodes - set(row["nodes"]):
-                self._say(f"{_some(row['nodes'])} asked to stop; step {row['step']} is saved")
+            case "leaving":
+                self._say(f"node {row['node']} is stopping; a second Ctrl-C there skips the save")
             case "stop":
-                self._say(f"stopped at step {row['step']}; the same command carries on")
+                self._say(f"step {row['step']} is saved")
             case "finish":
                 self._say(f"finished at step {row['step']}, digest {row['digest']}")
 
@@ -190,10 +193,6 @@ class Console:
 
 def _ranks(count: int) -> str:
     return f"{count} rank{'s' * (count > 1)}"
-
-
-def _some(nodes: Collection[str]) -> str:
-    return ", ".join(sorted(nodes)[:8]) + " and more" * (len(nodes) > 8)
 
 
 def _resumed(row: jsonl.Row) -> str:

@@ -1,6 +1,8 @@
 """`ftgpt COMMAND ...`. A command's module is imported only when it is called, as torch is slow."""
 
 import importlib
+import os
+import signal
 import sys
 
 COMMANDS = {
@@ -15,7 +17,13 @@ def main() -> int:
     name = sys.argv[1] if len(sys.argv) > 1 else None
     if name in COMMANDS:
         sys.argv[:2] = [f"ftgpt {name}"]
-        return importlib.import_module(COMMANDS[name][0]).main()
+        # A scheduler must see "try again" for a signal that comes during torch's import, too.
+        signals = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2
+        before = {number: signal.signal(number, lambda *_: os._exit(75)) for number in signals}
+        module = importlib.import_module(COMMANDS[name][0])
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        return module.main()
     usage = "usage: ftgpt COMMAND [ARGUMENTS]\n" + "".join(
         f"\n  {command:12} {summary}" for command, (_, summary) in COMMANDS.items()
     )

@@ -40,7 +40,7 @@ from ft.watchdog.limits import Limits
 from ft.watchdog.watch import Stall, Watch
 
 _POLL_S = 0.1
-_NO_LAST_SAVE = "stopped without a last save; the same command resumes the run"
+_NO_LAST_SAVE = "stopped without a last save"
 
 
 def launch(
@@ -206,7 +206,7 @@ class _Agent(SimpleElasticAgent):
         if verdict.status is not None:
             raise Over(verdict)
         if self._is_leaving() and self._nodes.me not in verdict.invited:
-            raise Over.stopped(f"node {self._nodes.me.name} leaves, and the others go on")
+            raise Over.stopped()
         if verdict.failed:
             self._progress.spend_restart()
 
@@ -224,8 +224,10 @@ class _Agent(SimpleElasticAgent):
         return self._is_leaving()
 
     def _is_leaving(self) -> bool:
-        if self._stop or (self._crew and self._crew.signalled):
-            self._leaving_since = self._leaving_since or time.monotonic()
+        if not self._leaving_since and (self._stop or (self._crew and self._crew.signalled)):
+            self._leaving_since = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._run.log_event("leaving", node=self._nodes.me.name)
         return self._leaving_since is not None
 
     def _seconds_leaving(self) -> float:

@@ -90,18 +90,17 @@ class FolderBoard:
 
 
 class TcpBoard:
-    """If nobody serves `endpoint`, and its address is this node's, then this node does."""
+    """If nobody serves `endpoint` at first, and its address is this node's, then this node does."""
 
     def __init__(self, endpoint: str, prefix: str) -> None:
         host, _, port = endpoint.rpartition(":")
         self._host, self._port, self._prefix = host, int(port), prefix
         self._client: dist.Store | None = None
         self.server: dist.TCPStore | None = None
+        with contextlib.suppress(OSError):
+            self.server = network.serve_store(self._host, self._port)
 
     def _connect(self) -> dist.Store:
-        if not self.server:
-            with contextlib.suppress(OSError):
-                self.server = network.serve_store(self._host, self._port)
         # torch would try again and again, and fill the terminal as it does.
         socket.create_connection((self._host, self._port), STORE_TIMEOUT_S).close()
         timeout = timedelta(seconds=STORE_TIMEOUT_S)

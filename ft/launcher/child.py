@@ -4,6 +4,7 @@ They are forked from a server that has already imported torch, which is most of 
 would otherwise cost.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -28,6 +29,18 @@ from ft import stop
 PRELOAD = ("ft", "torch._dynamo", "torch._inductor.config")
 _NEWS_S = 2  # for the rest of a message, or for an exit status
 _EXIT_TIMEOUT_S = 30  # a process that is stuck in a driver outlasts even SIGKILL
+
+
+_fork_servers: set[psutil.Process] = set()
+
+
+@atexit.register
+def _end_fork_servers() -> None:
+    """Left to notice our exit, one would outlive us by the second that unloading torch takes."""
+    for server in _fork_servers:
+        with contextlib.suppress(psutil.Error):
+            server.kill()
+            server.wait(_NEWS_S)
 
 
 def preload(modules: Sequence[str]) -> None:
@@ -68,6 +81,8 @@ class Child:
         self._handle = None
         with contextlib.suppress(psutil.NoSuchProcess):
             self._handle = psutil.Process(self.pid)
+            if (server := self._handle.parent()) and server.ppid() == os.getpid():
+                _fork_servers.add(server)
 
     def receive(self) -> Any:
         """The child's next message; or None if it has died, or has frozen in the middle of one."""
@@ -100,6 +115,8 @@ class Child:
         self._process.join(_NEWS_S)
         if (code := self._process.exitcode) is None:
             return "fell silent"
+        if code == 255:  # what multiprocessing says when the fork server is not there to tell
+            return "died"
         if -code in list(signal.Signals):
             return f"was killed by {signal.Signals(-code).name}"
         return f"exited with status {code}"

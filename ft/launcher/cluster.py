@@ -22,7 +22,7 @@ from ft.launcher.lookout import Lookout
 from ft.launcher.network import Node
 from ft.launcher.roll_call import launch_id
 from ft.launcher.rounds import Round
-from ft.launcher.verdict import Hearing, Testimony, Verdict, decide
+from ft.launcher.verdict import Hearing, Sign, Testimony, Verdict, decide
 from ft.rundir import RunDir
 
 HEARING_S = 4.0  # a member that has not testified by then is lost
@@ -95,6 +95,11 @@ class Cluster(SingleNode):
             if config.endpoint
             else FolderBoard(run.path / "rendezvous" / launch_id(run))
         )
+        if isinstance(self._board, TcpBoard) and self._board.server:
+            run.warn(
+                f"node {self.me.name} serves launch.endpoint={config.endpoint}, so the job cannot "
+                "recover without it. `ftgpt store` serves one apart from the nodes"
+            )
         self._round = Round(self._board, 0, Verdict(), reserved=False)
         self._arrived = False  # verdicts from before that are not about us
         self._members: list[Node] = []
@@ -128,7 +133,12 @@ class Cluster(SingleNode):
             if (leaving := wait()) and self.me not in self._round.before.invited:
                 raise Over.stopped()
         problem = self._problem or f"too few nodes for launch.nnodes={self._config.nnodes}"
-        raise Over.stopped(f"{problem}, after {self._config.timeout:g} s")
+        raise self._timed_out(problem)
+
+    def _timed_out(self, problem: str) -> Over:
+        return Over.stopped(
+            f"node {self.me.name} stops after {self._config.timeout:g} s: {problem}"
+        )
 
     def _help_to_form(self, assign: Assign, leaving: bool) -> None:
         round_, invited = self._round, self._round.before.invited
@@ -170,6 +180,8 @@ class Cluster(SingleNode):
         if not (self._attempt and self._attempt.done()) or self._attempt.exception():
             return None
         formed, self._workers_store = self._attempt.result()
+        if members.index(self.me) == 0 and len({node.name for node in members}) < len(members):
+            self._run.warn("some nodes have the same name; set launch.node to tell them apart")
         self._members, self._reason, self.last = members, "", self._round.before.last
         sizes = self._least, self._most
         self.lookout = Lookout(self._round, members, self.me, sizes, lambda: self.lives() <= 0)
@@ -263,7 +275,9 @@ class Cluster(SingleNode):
                 return verdict
             if wait() and (testimony := testify()).status == Exit.STOPPED:
                 raise Over.stopped()  # the step is saved, and the others will find us gone
-        raise Over.stopped(f"{self._problem}, after {self._config.timeout:g} s")
+        if (testimony := testimony or testify()).suspicion[:1] == [Sign.FAILED]:
+            self._run.log_event(**testimony.suspect or {})  # no verdict will
+        raise self._timed_out(self._problem)
 
     def _hear(self, members: list[Node], wait: Callable[[], bool], began: float) -> Verdict:
         said: dict[str, Testimony] = {}
@@ -291,7 +305,7 @@ class Cluster(SingleNode):
         except OSError as error:
             if not self._problem:
                 with contextlib.suppress(OSError):  # the board may be that very folder
-                    self._run.warn(f"node {self.me.name} cannot reach the others: {error}")
+                    self._run.warn(f"node {self.me.name} cannot reach the rendezvous: {error}")
             self._problem = str(error)
 
 

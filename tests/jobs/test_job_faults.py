@@ -11,9 +11,12 @@ from ft import harness
 
 def test_sigkill_of_three_workers(start, reference):
     with start(inject(("hang", 0, 5), ("hang", 0, 8, "backward"), ("hang", 1, 11))) as job:
+        server = psutil.Process(job.wait_for("inject")["pid"]).parent()
         for count, rank in enumerate([2, 0, 1], start=1):
             job.wait_for("inject", count)
             job.signal_worker(rank)
+        job.process.wait()
+        assert not server.is_running()
         assert job.wait() == 0, job.output()
     assert field(job.run, "failure", "rank") == [2, 0, 1]
     assert harness.first_difference(reference, job.run.path) is None

@@ -35,7 +35,7 @@ def test_more_ranks_than_micro_batches(run):
     batch = ["train.global_batch=4", "train.steps=3"]
     one, four = run(*batch, "launch.nproc=1", name="one"), run(*batch, "launch.nproc=4")
     assert harness.first_difference(one.run.path, four.run.path) is None
-    assert "2 of 4 ranks add nothing" in four.output
+    assert "of 4 ranks, 2 would add nothing" in four.output
 
 
 @pytest.mark.parametrize(
