@@ -49,6 +49,7 @@ SMALL = [
 ]
 # For a run that a test ends. The rate is constant, so that its length does not enter the bits.
 ENDLESS = ["train.steps=1000000", "optim.min_lr_ratio=1"]
+NO_REWIND = "spike.enabled=false"  # or storage keeps older checkpoints, for a rollback
 
 
 def call_train(overrides):

@@ -33,6 +33,9 @@ class Stream(Protocol):
     position: int
     tokens_per_sample: int
 
+    @property
+    def taken(self) -> int: ...
+
     def leave_out(self, ranges: Sequence[tuple[int, int]]) -> None: ...
 
     def after(self, position: int, count: int) -> int:
@@ -123,7 +126,9 @@ class Guard:
             rows = {n: row for n, row in steps.items() if min(saved[-3:], default=0) < n < step}
             now = {"time": time.time(), "world_size": self._group.size}
             rows[step] = {"loss": loss, "grad_norm": norm, **now}
-            taken = steps[back_to]["tokens"] // stream.tokens_per_sample if back_to else 0
+            taken = max(stream.taken - (step - 1 - back_to) * batch, 0)
+            if back_to in steps:  # the batch may have changed since
+                taken = steps[back_to]["tokens"] // stream.tokens_per_sample
             starts = [stream.after(stream.position, n * size) for n in range(len(losses) + 1)]
             Case(
                 step=step,
@@ -131,7 +136,7 @@ class Guard:
                 since=min(row["time"] for row in rows.values()),
                 values={str(n): fingerprint(r["loss"], r["grad_norm"]) for n, r in rows.items()},
                 world_sizes={str(n): row["world_size"] for n, row in rows.items()},
-                start=stream.after(0, taken),
+                start=stream.after(0, taken if back_to else 0),
                 end=starts[-1],
                 batch=batch,
                 worst=[(starts[n], size, f"{losses[n]:.4g}") for n in worst_first(losses)[:WORST]],

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import field, flip_bit, inject, write_text
+from support import NO_REWIND, field, flip_bit, inject, write_text
 
 from ft import RunDir, harness, jsonl
 
@@ -113,7 +113,7 @@ def test_all_ranks_fall_back_together_and_save_the_step_again(run, reference, da
 
 
 def test_never_starts_again_from_step_0_in_silence(run, reference):
-    hurt = run(*DIES_AT_8, "checkpoint.keep=1", status=1).run
+    hurt = run(*DIES_AT_8, "checkpoint.keep=1", NO_REWIND, status=1).run
     flip_bit(shard(hurt, 6))
     assert f"no checkpoint is usable: {shard(hurt, 6)} fails" in run(status=1).output
     folder(hurt, 6).rename(folder(hurt, 7))
@@ -144,7 +144,7 @@ def test_a_failed_save_is_loud_and_only_the_last_is_fatal(run, tmp_path):
 
 def test_another_runs_checkpoints_are_not_touched(run, tmp_path):
     shared = f"checkpoint.dir={tmp_path / 'shared'}"
-    run(shared, name="first")
+    run(shared, NO_REWIND, name="first")
     assert "another run" in run(shared, status=2).output
     run(*DIES_AT_8, status=1)
     assert "another run" in run(shared, status=2).output

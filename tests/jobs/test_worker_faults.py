@@ -1,7 +1,7 @@
 """Workers that die, raise or hang, under a launcher that lives."""
 
 import pytest
-from support import field, inject
+from support import NO_REWIND, field, inject
 
 from ft import harness, jsonl
 
@@ -34,7 +34,7 @@ def test_resume_before_any_checkpoint_and_around_the_end_of_warm_up(run, referen
     ("rank", "phase", "restored"), [(0, "save", 3), (2, "save", 3), (0, "commit", 6)]
 )
 def test_a_kill_in_a_save_with_one_checkpoint_kept(run, reference, rank, phase, restored):
-    hurt = run("checkpoint.keep=1", inject(("kill", rank, 6, phase))).run
+    hurt = run("checkpoint.keep=1", NO_REWIND, inject(("kill", rank, 6, phase))).run
     assert field(hurt, "restore") == [restored]
     assert [path.name for path in hurt.path.glob("checkpoints/*")] == ["step-00000012"]
     assert harness.first_difference(reference, hurt.path) is None
