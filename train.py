@@ -54,8 +54,10 @@ class Trainer:
         self.gradients = ft.Gradients(model, cfg.parallel, group)
         self.optimizer = ft.Optimizer(model, cfg.optim)
         self.stream = stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
-        stream.noise = faults.bad_positions(first["train.global_batch"])
-        self.guard = ft.Guard(cfg.spike, stream, generation, group, faults)
+        stream.leave_out(timeline.ranges("skip"))
+        stream.noise = timeline.ranges("noise")
+        native = cfg.parallel.reduce == "native"
+        self.guard = ft.Guard(cfg.spike, stream, generation, group, faults, found.step, native)
         self.stragglers = ft.Stragglers(cfg.watchdog, model, group, run)
         self.peak_flops = device.peak_flops(device.processor(group.device.type))
 
@@ -66,7 +68,6 @@ class Trainer:
             "detector": self.guard.detector,
         }
         self.load(found, run)
-        self.guard.begin(found.step, bits_depend_on_size=cfg.parallel.reduce == "native")
         saving = self.guard.saving(cfg.checkpoint)
         self.checkpoints = ft.Checkpointer(saving, self.state, found, generation, group, faults)
 
@@ -205,6 +206,11 @@ def work(cfg: Config, corpus: data.Corpus, deadline: float) -> ft.Exit:
         halting = any(group.gather(bool(stop)))
         if settled := not halting and not generation.timeline.open_triage():
             elastic.settle_in(cfg.elastic, generation, group, first, wanted, found.step)
+            at = found.step + 1, found.record.values["stream.position"] if found.record else 0
+            generation.add_ranges(group, "skip", cfg.spike.skip, *at)
+            generation.add_ranges(
+                group, "noise", faults.bad_positions(first["train.global_batch"]), *at
+            )
         trainer = Trainer(cfg, corpus, generation, group, faults, found)
         if (earlier := keys.differences(trainer.cfg, cfg)) and settled and group.rank == 0:
             run.warn(f"steps up to {trainer.until} keep their first settings: {earlier}")

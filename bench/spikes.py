@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib import pyplot
+from recovery import Bench
 
-from bench.recovery import Bench
 from ft import RunDir
 
 SEEDS = 5

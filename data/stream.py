@@ -22,7 +22,7 @@ class Stream:
     def __init__(self, corpus: Corpus, config: DataConfig, block_size: int, seed: int) -> None:
         self.position = 0  # of the next sequence
         self.tokens_per_sample = block_size
-        self.noise: Sequence[range] = ()  # positions that hold random tokens, to test a trainer
+        self.noise: Sequence[tuple[int, int]] = ()  # ranges that hold random tokens, as a test
         self._skips: list[tuple[int, int]] = []
         self._corpus = corpus
         self._block_size = block_size
@@ -81,7 +81,7 @@ class Stream:
         return [_split(rows[i : i + batch_size]) for i in range(0, count, batch_size)]
 
     def _sequence(self, position: int) -> Ids:
-        if any(position in stretch for stretch in self.noise):
+        if any(start <= position < end for start, end in self.noise):
             random = np.random.default_rng(position)
             return random.integers(self._corpus.vocab_size, size=self._block_size + 1)
         epoch, index = divmod(position, self.epoch_size)

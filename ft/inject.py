@@ -55,9 +55,9 @@ class Injector:
         self._pending = {name: fault for name, fault in named.items() if fault.rank == rank}
         self._slow: list[tuple[Fault, float]] = []  # with the step at which each ends
 
-    def bad_positions(self, batch: int) -> list[range]:
+    def bad_positions(self, batch: int) -> list[list[int]]:
         """Bad data is no accident: it lies in the stream, and is there at each reading."""
-        return [range((step - 1) * batch, (step - 1 + steps) * batch) for step, steps in self._bad]
+        return [[(step - 1) * batch, (step - 1 + steps) * batch] for step, steps in self._bad]
 
     def reach(self, phase: str, step: int, model: nn.Module | None = None) -> None:
         """Mark a point at which faults can fire."""
@@ -82,8 +82,6 @@ class Injector:
         except FileExistsError:
             return False
         fields = {"kind": fault.kind, "rank": fault.rank, "step": step, "phase": fault.phase}
-        if fault.kind == "bad_batch":  # for a replay
-            fields |= {"step": fault.step, "steps": fault.steps or BAD_BATCHES}
         self._run.log_event("inject", **fields, pid=os.getpid())
         return True
 

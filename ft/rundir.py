@@ -136,20 +136,22 @@ class RunDir:
 
     def saved_step(self) -> int:
         """The furthest step known to be saved, in any tier, since the run last resumed."""
-        step = 0
+        step, void = 0, False
         for row in self.events("initialise", "restore", "checkpoint", "decision"):
-            if row["event"] == "checkpoint":
+            if row["event"] in ("initialise", "restore"):
+                step, void = row["step"], False
+            elif "spike" in row:  # the saves that are under way no longer count either
+                step, void = 0, True
+            elif row["event"] == "checkpoint" and not void:
                 step = max(step, row["step"])
-            elif row["event"] != "decision":
-                step = row["step"]
-            elif "spike" in row:  # what was saved after it no longer counts
-                step = 0
         return step
 
     def steps(self) -> dict[int, jsonl.Row]:
         """Each step's metrics. A step that is made again replaces itself and all after it."""
         steps: dict[int, jsonl.Row] = {}
         for row in jsonl.read(self.metrics_file):
+            if not isinstance(row.get("step"), int):
+                continue
             while steps and next(reversed(steps)) >= row["step"]:
                 steps.popitem()
             steps[row["step"]] = row

@@ -31,6 +31,7 @@ _KINDS: dict[str, dict[str, type]] = {
     "triage": {"spike": int, "number": int},
     "discard": {"spike": int},
     "skip": {"start": int, "end": int},
+    "noise": {"start": int, "end": int},  # an injected bad_batch
 }
 _CHANGES = ("settings", "resize")  # each of these supersedes later rows of its kind
 
@@ -91,9 +92,9 @@ class Timeline:
         changes = [row["step"] for row in self.in_force() if row["kind"] in _CHANGES]
         return min((change - 1 for change in changes if change > step), default=None)
 
-    def skips(self) -> list[tuple[int, int]]:
-        """They hold by stream position, at whichever step the run comes to them."""
-        return [(row["start"], row["end"]) for row in self.decisions if row["kind"] == "skip"]
+    def ranges(self, kind: str) -> list[tuple[int, int]]:
+        """Of stream positions. They hold at whichever step the run comes to them."""
+        return [(row["start"], row["end"]) for row in self.decisions if row["kind"] == kind]
 
     def open_triage(self) -> jsonl.Row | None:
         """Nothing else is decided until a triage has its answer, so an open one is the last row."""
@@ -171,6 +172,22 @@ class Generation:
         before = self.timeline.settings(first, step - 1)
         changed = {k: v for k, v in wanted.items() if v != before[k] or v != latest[k]}
         self.decide(group, kind="settings", step=step, settings=changed)
+
+    def add_ranges(
+        self, group: Group, kind: str, ranges: list[list[int]], step: int, position: int
+    ) -> None:
+        """Record those that are new, for `step` on. The stream before `position` is past."""
+        for listed in ranges:
+            if not any(
+                r["kind"] == kind and r.get("listed") == listed for r in self.timeline.decisions
+            ):
+                start, end = listed
+                if start < position and group.rank == 0:
+                    self.run.warn(
+                        f"{kind} {listed} holds only from position {position}, where the run is"
+                    )
+                start = min(max(start, position), end)
+                self.decide(group, kind=kind, step=step, start=start, end=end, listed=listed)
 
     def decide(self, group: Group, **decision: Any) -> None:
         self.timeline.decisions.append(group.lead(lambda: self.record(**decision)))

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import gc
+import itertools
 import json
 import math
 import shutil
@@ -21,35 +22,55 @@ from ft.timeline import Timeline
 COMPARED = ("loss", "grad_norm", "lr", "tokens")
 
 
-def recorded_steps(run: ft.RunDir) -> dict[int, jsonl.Row]:
-    """Without those that a decision has undone, and that a live or killed run has yet to redo."""
-    decisions, steps = Timeline.read(run).decisions, {}
-    for step, row in run.steps().items():
-        made = row.get("generation", math.inf), row["time"]
-        later = [d for d in decisions if (d["generation"], d["time"]) > made]
-        if any(decision["step"] <= step for decision in later):
-            break
-        steps[step] = row
-    return steps
+@dataclasses.dataclass
+class Record:
+    """What the run says that it computed."""
+
+    steps: dict[int, jsonl.Row]
+    finish: jsonl.Row | None
+    storage: str
+
+    @classmethod
+    def take(cls, run: ft.RunDir, scratch: ft.RunDir) -> "Record":
+        """Copies the decisions too: last, so that they cover all that a live run has logged."""
+        steps, finishes = run.steps(), run.events("finish")[-1:]
+        try:
+            shutil.copytree(run.path / "generations", scratch.path / "generations")
+            for file in run.config_file, run.environment_file, run.decisions_file:
+                shutil.copy(file, scratch.path)
+        except OSError as error:
+            raise ft.InputError(f"{run.path} is not whole: {error}") from error
+        decisions = Timeline.read(scratch).decisions
+
+        def stands(row: jsonl.Row) -> bool:
+            """False for what a decision has undone, and the run has yet to make again."""
+            made = row.get("generation", math.inf), row["time"]
+            later = (d for d in decisions if (d["generation"], d["time"]) > made)
+            return all(decision["step"] > row["step"] for decision in later)
+
+        standing = {row["step"]: row for row in itertools.takewhile(stands, steps.values())}
+        return cls(standing, next(filter(stands, finishes), None), Storage.last_used_by(run).root)
+
+    def digest(self, step: int) -> str | None:
+        return self.finish["digest"] if self.finish and self.finish["step"] == step else None
 
 
-def rerun(cfg: Config, corpus: data.Corpus, original: ft.RunDir, first: int, last: int) -> ft.Exit:
+def rerun(cfg: Config, corpus: data.Corpus, record: Record, first: int, last: int) -> ft.Exit:
     """On each rank. `cfg` leads to a scratch folder, which has a copy of the run's decisions."""
     group, run = ft.Group.join(cfg.train.device), ft.RunDir(cfg.run.dir)
     generation = ft.Generation.begin(run, group)
     if triage := generation.timeline.open_triage():  # it is the run's own to finish
         generation.decide(group, kind="discard", step=last + 1, spike=triage["spike"])
-    theirs = dataclasses.replace(cfg.checkpoint, dir=Storage.last_used_by(original).root)
+    theirs = dataclasses.replace(cfg.checkpoint, dir=record.storage)
     found = ft.Checkpoint()
     if first > 1:
         found = ft.find_checkpoint(theirs, generation, group, at_most=first - 1)
-    record = recorded_steps(original) if group.rank == 0 else {}
     log = jsonl.Follower(run.metrics_file)
 
     def compare_step() -> None:
         row = log.read()[-1]
-        if not (expected := record.get(step := row["step"])):
-            raise ft.Fatal(f"step {step} is missing from {original.metrics_file}")
+        if not (expected := record.steps.get(step := row["step"])):
+            raise ft.Fatal(f"step {step} is missing from metrics.jsonl")
         for key in COMPARED:
             if row[key] != (was := expected.get(key)):
                 raise ft.Fatal(f"step {step} differs: {key} is {row[key]}, and was {was}")
@@ -75,7 +96,7 @@ def rerun(cfg: Config, corpus: data.Corpus, original: ft.RunDir, first: int, las
         found = ft.find_checkpoint(cfg.checkpoint, generation, group)
 
     def compare_states() -> None:
-        was = _final_digest(original, last)
+        was = record.digest(last)
         if was and (digest := trainer.checkpoints.digest(last)) != was:
             raise ft.Fatal(f"step {last} differs: its state has digest {digest}, and had {was}")
 
@@ -83,32 +104,27 @@ def rerun(cfg: Config, corpus: data.Corpus, original: ft.RunDir, first: int, las
     return ft.Exit.FINISHED
 
 
-def replay(run: ft.RunDir, first: int, last: int | None, nproc: int) -> int:
-    cfg, steps = command_line.stored(run), recorded_steps(run)
-    reached = max(steps, default=0)
+def replay(run: ft.RunDir, scratch: ft.RunDir, first: int, last: int | None, nproc: int) -> int:
+    cfg, record = command_line.stored(run), Record.take(run, scratch)
+    reached = max([0, *record.steps, record.finish["step"] if record.finish else 0])
     last = reached if last is None else last
     if not 1 <= first <= last <= reached:
         raise ft.InputError(f"{run.path} has steps 1 to {reached}, so not {first} to {last}")
-    nproc = device.ranks(cfg.train.device, nproc)
-    corpus = _corpus(cfg, run)
-    for caveat in _caveats(cfg, run, {row["world_size"] for row in steps.values()} - {nproc}):
+    nproc, corpus = device.ranks(cfg.train.device, nproc), _corpus(cfg, run)
+    for caveat in _caveats(
+        cfg, run, {row["world_size"] for row in record.steps.values()} - {nproc}
+    ):
         print(f"warning: {caveat}, so the bits may differ")
-    with tempfile.TemporaryDirectory(prefix="ftgpt-replay-") as folder:
-        scratch = _copy_of(run, Path(folder))
-        cfg = _quietened(cfg, run, scratch)
-        launcher.preload(["train"])
-        with scratch.lock(), console.show(scratch):
-            patient = ft.WatchdogConfig(timeout=cfg.watchdog.first_timeout)
-            args = cfg, corpus, run, first, last
-            if status := ft.launch(cfg.launch, nproc, scratch, rerun, *args, watchdog=patient):
-                return status
-    also = ", and so did the final state" if _final_digest(run, last) else ""
+    cfg = _quietened(cfg, scratch)
+    launcher.preload(["train"])
+    with scratch.lock(), console.show(scratch):
+        patient = ft.WatchdogConfig(timeout=cfg.watchdog.first_timeout)
+        args = cfg, corpus, record, first, last
+        if status := ft.launch(cfg.launch, nproc, scratch, rerun, *args, watchdog=patient):
+            return status
+    also = ", and so did the final state" if record.digest(last) else ""
     print(f"every step from {first} to {last} matched{also}")
     return 0
-
-
-def _final_digest(run: ft.RunDir, step: int) -> str | None:
-    return next((row["digest"] for row in run.events("finish")[-1:] if row["step"] == step), None)
 
 
 def _corpus(cfg: Config, run: ft.RunDir) -> data.Corpus:
@@ -129,17 +145,8 @@ def _caveats(cfg: Config, run: ft.RunDir, other_sizes: set[int]) -> Iterator[str
         yield f"the run had parallel.reduce=native on {max(other_sizes)} ranks (see --nproc)"
 
 
-def _copy_of(run: ft.RunDir, folder: Path) -> ft.RunDir:
-    # The claims first: a live run may add decisions meanwhile, but must not seem to have lost any.
-    shutil.copytree(run.path / "generations", folder / "generations")
-    for file in run.config_file, run.environment_file, run.decisions_file:
-        shutil.copy(file, folder)
-    return ft.RunDir(folder)
-
-
-def _quietened(cfg: Config, run: ft.RunDir, scratch: ft.RunDir) -> Config:
-    """Without all that cannot change the bits. A bad batch is part of the data, so it stays."""
-    bad = [row for row in run.events("inject") if row["kind"] == "bad_batch"]
+def _quietened(cfg: Config, scratch: ft.RunDir) -> Config:
+    """Without all that cannot change the bits, or does so only through a decision."""
     return dataclasses.replace(
         cfg,
         run=dataclasses.replace(cfg.run, dir=str(scratch.path)),
@@ -147,7 +154,7 @@ def _quietened(cfg: Config, run: ft.RunDir, scratch: ft.RunDir) -> Config:
         launch=ft.LaunchConfig(max_restarts=0),
         checkpoint=ft.CheckpointConfig(every=0, memory_every=0, start_over=True),
         spike=ft.SpikeConfig(enabled=False),
-        inject=[ft.Fault("bad_batch", row["step"], steps=row["steps"]) for row in bad],
+        inject=[],
     )
 
 
@@ -160,5 +167,6 @@ def main() -> int:
     parser.add_argument("--to", dest="last", type=int, metavar="STEP")
     parser.add_argument("--nproc", type=int, default=1, choices=range(1, 257), metavar="N")
     given = parser.parse_args()
-    run = ft.RunDir(given.run)
-    return command_line.status_of(lambda: replay(run, given.first, given.last, given.nproc))
+    with tempfile.TemporaryDirectory(prefix="ftgpt-replay-") as folder:
+        runs = ft.RunDir(given.run), ft.RunDir(folder)
+        return command_line.status_of(lambda: replay(*runs, given.first, given.last, given.nproc))

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ft import durable
-from ft.errors import InputError
+from ft.errors import LASTING
 from ft.rundir import RunDir
 
 FORMAT = 1
@@ -22,9 +22,8 @@ def fingerprint(loss: float, grad_norm: float) -> str:
 class Case:
     step: int
     reason: str
-    since: float  # when the first of `values` was computed
-    values: dict[str, str]  # by step: the fingerprints of the first time through
-    world_sizes: dict[str, int]  # by step
+    # By step, from the first time through: the fingerprint, the time and the number of ranks.
+    steps: dict[str, tuple[str, float, int]]
     start: int  # the stream position of the first batch that a rollback would undo
     end: int  # that after the spike's batch
     batch: int  # sequences in a step
@@ -35,14 +34,15 @@ class Case:
         durable.write(_path(run, number), json.dumps({"format": FORMAT, **asdict(self)}).encode())
 
     @classmethod
-    def load(cls, run: RunDir, number: int) -> "Case":
+    def load(cls, run: RunDir, number: int) -> "Case | None":
         try:
             fields = json.loads(_path(run, number).read_bytes())
             if (version := fields.pop("format")) != FORMAT:
                 raise ValueError(f"it has format {version}, and this ftgpt reads {FORMAT}")
             return cls(**fields)
-        except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
-            raise InputError(f"cannot read {_path(run, number)}: {error}") from error
+        except (*LASTING, ValueError, TypeError, LookupError, AttributeError) as error:
+            run.warn(f"giving the triage up, because {_path(run, number)} is unusable: {error}")
+            return None
 
     def report(self, run: RunDir, number: int, end: int, text: Callable[[int, int], str]) -> Path:
         """Write, for people, what is left out and the worst of it."""

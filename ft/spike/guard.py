@@ -10,9 +10,8 @@ earlier step is all that a rollback takes: restore finds no later checkpoint, in
 
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from ft import jsonl, pulse
 from ft.checkpoint import CheckpointConfig
@@ -24,6 +23,7 @@ from ft.spike.config import SpikeConfig
 from ft.spike.detector import HISTORY, Detector
 from ft.timeline import Generation, Timeline
 
+RECORDED = 10_000  # steps before the rewind whose values a triage can compare
 WORST = 3  # micro-batches that a report shows
 
 
@@ -35,8 +35,6 @@ class Stream(Protocol):
 
     @property
     def taken(self) -> int: ...
-
-    def leave_out(self, ranges: Sequence[tuple[int, int]]) -> None: ...
 
     def after(self, position: int, count: int) -> int:
         """The next position to be used, once `count` have been from `position` on."""
@@ -68,6 +66,8 @@ class Guard:
         generation: Generation,
         group: Group,
         faults: Injector,
+        restored: int,
+        bits_depend_on_size: bool = False,
     ) -> None:
         self.detector = Detector(config)
         self._config, self._stream = config, stream
@@ -75,19 +75,10 @@ class Guard:
         self._timeline, self._run = generation.timeline, generation.run
         self._triage = self._timeline.open_triage()
         self._case: Case | None = None
-        self._restored = 0
-        self._unrepeatable: str | None = None
-
-    def begin(self, step: int, bits_depend_on_size: bool = False) -> None:
-        """The state is that after `step`."""
-        self._restored = step
-        if self._triage:
-            number = self._triage["number"]
-            self._case = Case(**self._group.lead(lambda: asdict(Case.load(self._run, number))))
-            self._unrepeatable = self._group.lead(lambda: self._obstacle(bits_depend_on_size))
-        else:
-            self._decide_listed_skips(step)
-        self._stream.leave_out(self._timeline.skips())
+        self._restored, self._bits_depend_on_size = restored, bits_depend_on_size
+        self._obstacle: str | None = None  # why the bits cannot be expected to repeat
+        if self._triage and (opened := group.lead(self._reopen_case)):
+            self._case, self._obstacle = Case(**opened[0]), opened[1]
 
     def saving(self, config: CheckpointConfig) -> CheckpointConfig:
         """How to save, so that a checkpoint to go back to is always there."""
@@ -101,6 +92,9 @@ class Guard:
         reason = self.detector.observe(loss, norm)
         if self._case:
             return self._compare(self._case, step, fingerprint(loss, norm))
+        if self._triage:  # its record is lost. If the spike is real, it will come again.
+            self._close("discard", self._triage["step"])
+            return True
         if self._config.enabled and reason:
             pulse.enter("restore")  # the logs of a long run take a while to read
             self._open_case(step, reason, losses, loss, norm, size)
@@ -122,8 +116,7 @@ class Guard:
 
         def write() -> None:
             stream, batch, steps = self._stream, len(losses) * size, self._run.steps()
-            saved = [row["step"] for row in self._run.disk_saves() if row["step"] <= back_to]
-            rows = {n: row for n, row in steps.items() if min(saved[-3:], default=0) < n < step}
+            rows = {n: row for n, row in steps.items() if back_to - RECORDED < n < step}
             now = {"time": time.time(), "world_size": self._group.size}
             rows[step] = {"loss": loss, "grad_norm": norm, **now}
             taken = max(stream.taken - (step - 1 - back_to) * batch, 0)
@@ -133,9 +126,10 @@ class Guard:
             Case(
                 step=step,
                 reason=reason,
-                since=min(row["time"] for row in rows.values()),
-                values={str(n): fingerprint(r["loss"], r["grad_norm"]) for n, r in rows.items()},
-                world_sizes={str(n): row["world_size"] for n, row in rows.items()},
+                steps={
+                    str(n): (fingerprint(r["loss"], r["grad_norm"]), r["time"], r["world_size"])
+                    for n, r in rows.items()
+                },
                 start=stream.after(0, taken if back_to else 0),
                 end=starts[-1],
                 batch=batch,
@@ -147,36 +141,40 @@ class Guard:
         decision = {"kind": "triage", "step": back_to + 1, "spike": step, "number": number}
         self._generation.decide(self._group, **decision)
 
-    def _obstacle(self, bits_depend_on_size: bool) -> str | None:
-        """Why the bits cannot be expected to repeat, if they cannot."""
-        assert self._case
-        sizes = {size for n, size in self._case.world_sizes.items() if int(n) > self._restored}
-        if bits_depend_on_size and sizes != {self._group.size}:
-            return "parallel.reduce=native gives other bits on another number of ranks"
-        if any(row["time"] > self._case.since for row in self._run.events("stack_changed")):
-            return "the software or the processor has changed"
-        return None
+    def _reopen_case(self) -> tuple[dict[str, Any], str | None] | None:
+        assert self._triage
+        if not (case := Case.load(self._run, self._triage["number"])):
+            return None
+        ahead = [facts for n, facts in case.steps.items() if int(n) > self._restored]
+        obstacle, since = None, min(at for _, at, _ in ahead)
+        if self._bits_depend_on_size and {size for *_, size in ahead} != {self._group.size}:
+            obstacle = "parallel.reduce=native gives other bits on another number of ranks"
+        elif any(row["time"] > since for row in self._run.events("stack_changed")):
+            obstacle = "the software or the processor has changed"
+        return asdict(case), obstacle
 
     def _compare(self, case: Case, step: int, found: str) -> bool:
         self._faults.reach("triage", step)
-        if self._unrepeatable:
-            message = f"no replay can test the spike at step {case.step}: {self._unrepeatable}"
+        if self._obstacle:
+            message = f"no replay can test the spike at step {case.step}: {self._obstacle}"
             self._group.lead(lambda: self._run.warn(f"{message}. Taking it for bad data"))
-        elif found != case.values.get(str(step), found):
-            self._discard(case, step, found)
+        elif found != (first := case.steps.get(str(step), [found])[0]):
+            self._discard(case, step, str(first), found)
             return True
         elif step < case.step:
             return False
         self._skip(case)
         return True
 
-    def _discard(self, case: Case, step: int, found: str) -> None:
-        fields = {"step": step, "spike": case.step, "first": case.values[str(step)], "again": found}
+    def _discard(self, case: Case, step: int, first: str, again: str) -> None:
+        assert self._triage
+        fields = {"step": step, "spike": case.step, "first": first, "again": again}
         self._group.lead(lambda: self._run.log_event("corruption", **fields))
-        self._close(case, "discard", self._restored + 1)
+        # From no later than the triage began, since it has saved no milestone.
+        self._close("discard", min(self._restored + 1, self._triage["step"]), differs=step)
         # A model that is not deterministic would otherwise go round for ever.
-        discards = [row for row in self._timeline.decisions if row["kind"] == "discard"]
-        same_place = [row for row in discards if abs(row["spike"] - case.step) <= 2]
+        corrupt = [row for row in self._timeline.decisions if "differs" in row]
+        same_place = [row for row in corrupt if abs(row["spike"] - case.step) <= 2]
         if len(same_place) > self._config.max_attempts:
             raise Fatal(
                 f"the run has spiked {len(same_place)} times near step {case.step}, and never with "
@@ -190,33 +188,24 @@ class Guard:
         config, step, number = self._config, self._triage["step"], self._triage["number"]
         failed = len(attempts(self._timeline, case.step))
         if failed >= config.max_attempts:
-            self._close(case, "discard", step)  # or new settings would wait for the triage's end
+            self._close("discard", step)  # or new settings would wait for the triage's end
             raise Fatal(
                 f"the run spikes at step {case.step} after {failed} rollbacks: {case.reason}. "
-                f"Read {self._run.path}/spikes/. If the text there is sound, resume with a lower "
-                "optim.lr, or with a higher spike.rise if such losses are to be expected. If it is "
-                "not, list the bad stretch in spike.skip, or raise spike.max_attempts"
+                f"Read {self._run.path}/spikes/. If the text there is bad, list the stretch in "
+                "spike.skip, or raise spike.max_attempts. If it is sound, lower optim.lr, or raise "
+                "spike.rise; what has been left out comes back only in a new run.dir"
             )
         ahead = config.skip_ahead + (2**failed - 1) * (config.rewind + config.skip_ahead)
         end = self._stream.after(case.end, ahead * case.batch)
         report = self._group.lead(
             lambda: str(case.report(self._run, number, end, self._stream.text))
         )
-        self._close(case, "skip", step, start=case.start, end=end)
+        self._close("skip", step, start=case.start, end=end)
         fields = {"step": step - 1, "spike": case.step, "start": case.start, "end": end}
         self._group.lead(lambda: self._run.log_event("rollback", **fields, report=report))
         self._faults.reach("rollback", case.step)
 
-    def _close(self, case: Case, kind: str, step: int, **fields: int) -> None:
-        self._generation.decide(self._group, kind=kind, step=step, spike=case.step, **fields)
-
-    def _decide_listed_skips(self, step: int) -> None:
-        known = [row.get("listed") for row in self._timeline.decisions]
-        for listed in (pair for pair in self._config.skip if pair not in known):
-            start, end = max(listed[0], self._stream.position), listed[1]
-            if start > listed[0] and self._group.rank == 0:
-                self._run.warn(
-                    f"spike.skip has {listed}, but the run is at position {start} already"
-                )
-            fields = {"start": min(start, end), "end": end, "listed": listed}
-            self._generation.decide(self._group, kind="skip", step=step + 1, **fields)
+    def _close(self, kind: str, step: int, **fields: int) -> None:
+        assert self._triage
+        spike = self._triage["spike"]
+        self._generation.decide(self._group, kind=kind, step=step, spike=spike, **fields)

@@ -11,6 +11,8 @@ import pytest
 from support import call_train, field, inject, write_text
 
 from ft import RunDir, harness, jsonl
+from ft.checkpoint.storage import Storage
+from ft.timeline import Timeline
 
 # A step takes 10 sequences of 13 tokens, in the order of the text.
 FAST = ["train.steps=45", "optim.lr=0.02", "eval.every=0", "spike.rewind=6", "spike.skip_ahead=4"]
@@ -139,6 +141,29 @@ def test_where_the_bits_cannot_repeat_a_spike_is_taken_for_data(run):
     assert field(outcome.run, "rollback") == [7]
 
 
+def test_a_change_of_stack_before_the_restored_step_is_no_obstacle(run, reference):
+    settings = ["launch.nproc=1", "spike.rewind=2", inject(("kill", 0, 4), ("nan", 0, 11))]
+    hurt = run(*settings, "launch.max_restarts=0", status=1).run
+    hurt.log_event("stack_changed", stack=hurt.environment()["stack"])
+    assert field(run(*settings).run, "corruption") == [11]
+    assert harness.first_difference(reference, hurt.path) is None
+
+
+@pytest.mark.parametrize("record", ["kept", "lost"])
+def test_a_triage_that_is_resumed_loses_no_milestone(run, reference, record):
+    settings = ["launch.nproc=1", "spike.rewind=7", "checkpoint.memory_every=1"]
+    settings += ["checkpoint.milestone_every=5", inject(("nan", 0, 11), ("kill", 0, 9, "triage"))]
+    hurt = run(*settings, "launch.max_restarts=0", status=1).run
+    if record == "lost":
+        (hurt.path / "spikes" / "0001.json").unlink()
+    output = run(*settings).output
+    assert ("giving the triage up" in output) == (record == "lost")
+    assert "was saved, but" not in output
+    stored = Storage.last_used_by(hurt).survey(hurt, Timeline.read(hurt))
+    assert {5, 10} <= {entry.step for entry in stored if entry.manifest}
+    assert harness.first_difference(reference, hurt.path) is None
+
+
 def test_with_the_guard_off_a_nan_is_a_failure(run, reference):
     hurt = run("spike.enabled=false", inject(("nan", 2, 6))).run
     assert "gradient norm nan" in field(hurt, "failure", "cause")[0]
@@ -191,3 +216,17 @@ def test_replay_on_one_process(run, ftgpt, tmp_path):
         shutil.copytree(stormy.path, copy := tmp_path / name)
         alter(copy / f"{name}.jsonl", step, key)
         assert f"error: step {differs} differs" in ftgpt("replay", copy, status=1)
+    copy.joinpath("metrics.jsonl").write_bytes(before[stormy.metrics_file][:999])
+    assert "is missing from metrics.jsonl" in ftgpt("replay", copy, status=1)
+    shutil.rmtree(copy / "generations")
+    assert "is not whole" in ftgpt("replay", copy, status=2)
+
+
+def test_replay_of_a_run_that_went_back_behind_its_first_end_and_was_killed(run, ftgpt):
+    settings = [*FAST, "launch.nproc=1", "optim.min_lr_ratio=1", "launch.max_restarts=0"]
+    run(*settings, "train.steps=30")
+    bad = "{kind: bad_batch, step: 3}, {kind: bad_batch, step: 32}"
+    hurt = run(*settings, f"inject=[{bad}, {{kind: kill, step: 36}}]", status=1).run
+    assert field(hurt, "rollback") == [28]
+    assert ftgpt("replay", hurt.path, "--to=30").endswith("every step from 1 to 30 matched\n")
+    assert ftgpt("replay", hurt.path).endswith("every step from 1 to 35 matched\n")

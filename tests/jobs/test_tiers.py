@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from support import FTGPT, TRAIN, field, flip_bit, inject, private_namespace, saves
+from support import FTGPT, NO_REWIND, TRAIN, field, flip_bit, inject, private_namespace, saves
 
 from ft import RunDir, harness, jsonl
 from tools import cli
@@ -130,10 +130,15 @@ def test_a_full_disk_is_loud_and_keeps_what_it_has(start, every_step, tmp_path):
 
 
 def test_retention_keeps_the_last_the_milestones_and_one_to_rewind_to(run):
-    settings = ["checkpoint.every=1", "checkpoint.keep=2", "checkpoint.milestone_every=5"]
+    settings = [
+        "checkpoint.every=1",
+        "checkpoint.keep=2",
+        "checkpoint.milestone_every=5",
+        NO_REWIND,
+    ]
     begun = run(*settings, "launch.max_restarts=0", inject(("kill", 0, 8)), status=1).run
     (begun.path / "checkpoints" / "step-00000007" / "notes.txt").write_text("mine")
-    run("checkpoint.every=1", "checkpoint.keep=2", "checkpoint.rewind=3")
+    run("checkpoint.every=1", "checkpoint.keep=2", "spike.rewind=3")
     whole = sorted(int(f.parent.name[5:]) for f in begun.path.glob("checkpoints/*/manifest.json"))
     assert whole == [5, 9, 10, 11, 12]
     assert [f.name for f in begun.path.glob("checkpoints/step-00000007/*")] == ["notes.txt"]
