@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help install train test test-fast lint format lock
+.PHONY: help install train chaos soak test test-fast lint format lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
@@ -12,6 +12,12 @@ install: $(INSTALLED) ## Make .venv from the lock (the other targets do this whe
 
 train: $(INSTALLED) ## Train, or resume. Overrides: make train ARGS="train.steps=500"
 	@exec $(BIN)/python train.py $(value ARGS)
+
+chaos: $(INSTALLED) ## Train under random faults and compare the bytes. ARGS="--seed 1 --faults 20"
+	@exec $(BIN)/ftgpt chaos $(value ARGS)
+
+soak: $(INSTALLED) ## The same, seed after seed, until 419 faults have fired
+	@exec $(BIN)/python bench/soak.py $(value ARGS)
 
 test: $(INSTALLED) ## Run every test
 	$(BIN)/pytest -n 2 $(value ARGS)

@@ -173,11 +173,13 @@ def train(trainer: Trainer, steps: range, stop: ft.StopRequest) -> End:
         row = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
         row |= trainer.speed(micro_batches, time.perf_counter() - began)
         if cfg.eval.every and (step % cfg.eval.every == 0 or step == trainer.last):
-            row["val_loss"] = trainer.evaluate()
+            began = time.perf_counter()
+            row |= {"val_loss": trainer.evaluate(), "eval_s": time.perf_counter() - began}
         if group.rank == 0:
             trainer.generation.check()  # a rank that wakes from a freeze must not log a stale row
             row |= {"tokens": stream.taken * cfg.model.block_size, "last_step": trainer.last}
-            trainer.generation.run.log_metrics(**row, world_size=group.size)
+            row |= {"world_size": group.size, "stall_s": trainer.checkpoints.stalled()}
+            trainer.generation.run.log_metrics(**row)
 
         trainer.checkpoints.save(step, votes)
         if halting:
@@ -190,7 +192,7 @@ def work(cfg: Config, corpus: data.Corpus, deadline: float) -> ft.Exit:
     stop = ft.StopRequest(deadline)
     group, run = ft.Group.join(cfg.train.device, cfg.launch.node), ft.RunDir(cfg.run.dir)
     generation = ft.Generation.begin(run, group)
-    faults = ft.Injector(cfg.inject, run, group.rank)
+    faults = ft.Injector(cfg.inject, run, group)
     first = keys.stored_values(group.lead(run.first_config), keys.Kind.DECISION)
     wanted = keys.values(cfg, keys.Kind.DECISION)
 

@@ -36,7 +36,7 @@ STRETCH = 2  # steps; the save starts before the first, so that both can overlap
 def measure(cfg: Config, corpus: data.Corpus, folder: Path) -> int:
     group, run = ft.Group.join(cfg.train.device), ft.RunDir(folder)
     cfg.checkpoint = replace(cfg.checkpoint, every=0, memory_every=STRETCH + 1, dir=None)
-    generation, faults = ft.Generation.begin(run, group), ft.Injector([], run, group.rank)
+    generation, faults = ft.Generation.begin(run, group), ft.Injector([], run, group)
     trainer = Trainer(cfg, corpus, generation, group, faults, ft.Checkpoint())
     ours = trainer.checkpoints
     background, count = (

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 import hydra
@@ -35,7 +35,9 @@ def run(command: Callable[[Config], int]) -> int:
     """Call `command` with the config that `sys.argv` describes, and return the exit status."""
     logging.getLogger("data").setLevel(logging.INFO)
     logging.getLogger("data").handlers = [logging.StreamHandler()]
-    status = status_of(lambda: command(config) if (config := parse()) else Exit.FINISHED)
+    status = status_of(
+        lambda: command(config) if (config := parse(sys.argv[1:])) else Exit.FINISHED
+    )
     if status == Exit.STOPPED:
         print("stopped; the same command carries on", file=sys.stderr)
     return status
@@ -54,7 +56,7 @@ def status_of(action: Callable[[], int]) -> int:
         return Exit.STOPPED
 
 
-def parse() -> Config | None:
+def parse(arguments: Sequence[str]) -> Config | None:
     """None if Hydra has answered the command itself, as it does for `--cfg job`."""
     composed: list[DictConfig] = []
 
@@ -64,7 +66,7 @@ def parse() -> Config | None:
             OmegaConf.resolve(config)
         composed.append(config)
 
-    sys.argv[1:] = map(_quote_name, sys.argv[1:])
+    sys.argv[1:] = map(_quote_name, arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into exit status 1
     try:
         hydra.main("pkg://configs", "config", version_base="1.3")(collect)()

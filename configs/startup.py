@@ -43,6 +43,7 @@ def start(cfg: Config, work: Work) -> ft.Exit:
             finished = preflight.is_finished(cfg, run)
             if host and first and not finished:
                 preflight.record_launch(cfg, run, corpus, world_size)
+                run.log_event("launch", began=_process_start())
         if finished:
             if host:
                 end = run.events("finish")[-1]
@@ -65,3 +66,9 @@ def start(cfg: Config, work: Work) -> ft.Exit:
         if status == ft.Exit.FINISHED or stored == [run.saved_step()]:
             Memory(cfg.checkpoint, run).remove()
         return status
+
+
+def _process_start() -> float:
+    """In Unix seconds. psutil's own figure is up to a second out, as it rounds the time of boot."""
+    after_boot = psutil.Process().create_time() - psutil.boot_time()
+    return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - after_boot)

@@ -43,6 +43,16 @@ def ranks(device_type: str, asked: int | None) -> int:
     return asked or gpus
 
 
+def split_into_nodes(device_type: str, nproc: int, most: int) -> list[dict[str, str]]:
+    """An environment for each of up to `most` launchers on this machine. None shares a GPU."""
+    if resolve(device_type) == "cpu":
+        return [{}] * most
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else list(map(str, range(count)))
+    starts = range(0, count - ranks(device_type, nproc) + 1, nproc)
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[n : n + nproc])} for n in starts[:most]]
+
+
 def claim(device_type: str, local_rank: int) -> torch.device:
     """Pick this rank's device, and ask for kernels that give the same bits every time."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS starts

@@ -70,8 +70,11 @@ class Job:
 
     def wait(self) -> int:
         """Wait until no process of the job is left, and return its exit status."""
-        self.wait_until(lambda: self.process.poll() is not None and not self.processes(), "the end")
+        self.wait_until(lambda: self.process.poll() is not None and self.has_ended(), "the end")
         return self.process.returncode
+
+    def has_ended(self) -> bool:
+        return not self.processes() and self.process.poll() is not None
 
     def processes(self) -> list[psutil.Process]:
         """The job's live processes, including those whose parents have died."""
@@ -81,11 +84,14 @@ class Job:
         self._seen = {process for process in self._seen if _is_alive(process)}
         return list(self._seen)
 
-    def signal_worker(self, rank: int, number: int = signal.SIGKILL) -> None:
+    def worker(self, rank: int) -> psutil.Process:
         pid = self.events("start")[-1]["workers"][rank]["pid"]
         # Found among our descendants, so that a stale pid can never hit a stranger.
         family = psutil.Process(self.process.pid).children(recursive=True)
-        next(process for process in family if process.pid == pid).send_signal(number)
+        return next(process for process in family if process.pid == pid)
+
+    def signal_worker(self, rank: int, number: int = signal.SIGKILL) -> None:
+        self.worker(rank).send_signal(number)
 
     def signal_all(self, number: int) -> None:
         for process in self.processes():

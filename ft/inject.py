@@ -6,13 +6,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import nn
 
-from ft import durable
+from ft import durable, pulse
+from ft.group import Group
+from ft.leash import Leash
 from ft.rundir import RunDir
 from ft.sharding import local_rows
 
@@ -44,16 +46,43 @@ class Fault:
 
 
 class Injector:
-    def __init__(self, faults: Sequence[Fault], run: RunDir, rank: int) -> None:
-        self._run = run
+    def __init__(self, faults: Sequence[Fault], run: RunDir, group: Group) -> None:
+        self.is_saving: Callable[[], bool] = bool  # the checkpointer puts its own here
+        self._run, self._group, self._listed = run, group, list(faults)
         self._bad = [(f.step, f.steps or BAD_BATCHES) for f in faults if f.kind == "bad_batch"]
-        # Numbered, so that listing a fault twice fires it twice.
-        named = {
-            f"{f.kind}-rank{f.rank}-step{f.step}-{f.phase}-{faults[:i].count(f)}": f
-            for i, f in enumerate(faults)
-        }
-        self._pending = {name: fault for name, fault in named.items() if fault.rank == rank}
+        self._pending: dict[str, Fault] = {}
+        self._known = 0
         self._slow: list[tuple[Fault, float]] = []  # with the step at which each ends
+        self._leash = self._read_leash()
+
+    def _read_leash(self) -> Leash | None:
+        fields = self._group.lead(lambda: (leash := Leash.read(self._run)) and asdict(leash))
+        leash = Leash(**fields) if fields else None
+        faults = self._listed + [Fault(**fault) for fault in (leash.faults if leash else [])]
+        for number, f in list(enumerate(faults))[self._known :]:
+            if f.rank == self._group.rank:
+                # Numbered, so that listing a fault twice fires it twice.
+                name = f"{f.kind}-rank{f.rank}-step{f.step}-{f.phase}-{faults[:number].count(f)}"
+                self._pending[name] = f
+        self._known = len(faults)
+        return leash
+
+    def _heel(self, step: int) -> None:
+        """Wait until the harness allows `step`, or a launcher wants it made for a halt."""
+        told = None
+        while (leash := self._read_leash()) and step > leash.until:
+            halting, saving = zip(
+                *self._group.gather((pulse.page.order, self.is_saving())), strict=True
+            )
+            if any(halting):
+                break
+            if self._group.rank == 0 and told != leash.serial and not any(saving):
+                self._run.log_event("held", step=step, serial=(told := leash.serial))
+            pulse.tick()
+            time.sleep(0.02)
+        if told:
+            self._run.log_event("released", step=step)
+        self._leash = leash
 
     def bad_positions(self, batch: int) -> list[list[int]]:
         """Bad data is no accident: it lies in the stream, and is there at each reading."""
@@ -61,6 +90,8 @@ class Injector:
 
     def reach(self, phase: str, step: int, model: nn.Module | None = None) -> None:
         """Mark a point at which faults can fire."""
+        if self._leash and phase == "forward":
+            self._heel(step)
         for name, fault in list(self._pending.items()):
             if fault.phase == phase and fault.step <= step:
                 del self._pending[name]  # each phase has one thread, so no other deletes this

@@ -102,7 +102,7 @@ def resume(group, folder, config, parts, faults=()):
     found = ft.find_checkpoint(config, generation, group)
     if found.step:
         found.load(parts, group)
-    injector = ft.Injector(faults, run, group.rank)
+    injector = ft.Injector(faults, run, group)
     return found, ft.Checkpointer(config, parts, found, generation, group, injector)
 
 

@@ -12,8 +12,8 @@ from configs import Config, command_line, keys
 @pytest.fixture
 def parse(monkeypatch):
     def parse(*overrides):
-        monkeypatch.setattr(sys, "argv", ["train.py", *overrides])
-        return command_line.parse()
+        monkeypatch.setattr(sys, "argv", ["train.py"])
+        return command_line.parse(overrides)
 
     return parse
 

@@ -48,3 +48,14 @@ def test_the_copier_which_stands_on_a_private_call_of_torch():
     copier = device.Copier(torch.device("cpu"))
     copier.copy(targets, sources, copier.mark())
     assert all(map(torch.equal, targets, sources))
+
+
+def test_nodes_on_one_machine_share_no_gpu(eight_gpus, monkeypatch):
+    def visible(nproc):
+        return [env["CUDA_VISIBLE_DEVICES"] for env in device.split_into_nodes("auto", nproc, 3)]
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,3,2,1,0")
+    assert visible(1) == ["7", "6", "5"]
+    assert visible(3) == ["7,6,5", "4,3,2"]
+    with pytest.raises(InputError, match="this node has 8"):
+        visible(9)

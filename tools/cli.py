@@ -10,6 +10,9 @@ COMMANDS = {
     "prepare": ("tools.prepare", "tokenize a corpus ahead of time; takes the same overrides"),
     "checkpoints": ("tools.checkpoints", "list a run's checkpoints and verify their checksums"),
     "replay": ("tools.replay", "make a run's steps again, and check that the bits repeat"),
+    "chaos": ("tools.chaos", "train under random faults, and compare with an undisturbed run"),
+    "report": ("tools.report", "show where a run's time went, and write a page about it"),
+    "plan": ("tools.plan", "work out checkpoint intervals and goodput for a cluster"),
     "store": ("tools.store", "serve a launch.endpoint, for the nodes of large jobs to meet in"),
 }
 

@@ -75,7 +75,7 @@ def rerun(cfg: Config, corpus: data.Corpus, record: Record, first: int, last: in
             if row[key] != (was := expected.get(key)):
                 raise ft.Fatal(f"step {step} differs: {key} is {row[key]}, and was {was}")
 
-    faults, stop = ft.Injector(cfg.inject, run, group.rank), ft.StopRequest()
+    faults, stop = ft.Injector(cfg.inject, run, group), ft.StopRequest()
     while True:
         trainer = train.Trainer(cfg, corpus, generation, group, faults, found)
         for step in range(found.step + 1, min(trainer.until, last) + 1):
@@ -104,7 +104,7 @@ def rerun(cfg: Config, corpus: data.Corpus, record: Record, first: int, last: in
     return ft.Exit.FINISHED
 
 
-def replay(run: ft.RunDir, scratch: ft.RunDir, first: int, last: int | None, nproc: int) -> int:
+def _replay(run: ft.RunDir, scratch: ft.RunDir, first: int, last: int | None, nproc: int) -> int:
     cfg, record = command_line.stored(run), Record.take(run, scratch)
     reached = max([0, *record.steps, record.finish["step"] if record.finish else 0])
     last = reached if last is None else last
@@ -125,6 +125,12 @@ def replay(run: ft.RunDir, scratch: ft.RunDir, first: int, last: int | None, npr
     also = ", and so did the final state" if record.digest(last) else ""
     print(f"every step from {first} to {last} matched{also}")
     return 0
+
+
+def check(run: ft.RunDir, first: int = 1, last: int | None = None, nproc: int = 1) -> int:
+    """Raises Fatal at the first step that differs."""
+    with tempfile.TemporaryDirectory(prefix="ftgpt-replay-") as folder:
+        return _replay(run, ft.RunDir(folder), first, last, nproc)
 
 
 def _corpus(cfg: Config, run: ft.RunDir) -> data.Corpus:
@@ -167,6 +173,5 @@ def main() -> int:
     parser.add_argument("--to", dest="last", type=int, metavar="STEP")
     parser.add_argument("--nproc", type=int, default=1, choices=range(1, 257), metavar="N")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="ftgpt-replay-") as folder:
-        runs = ft.RunDir(given.run), ft.RunDir(folder)
-        return command_line.status_of(lambda: replay(*runs, given.first, given.last, given.nproc))
+    run = ft.RunDir(given.run)
+    return command_line.status_of(lambda: check(run, given.first, given.last, given.nproc))

@@ -35,7 +35,7 @@ class Archive:
         self._faults = faults
         self._damaged = set(damaged)
 
-    def publish(self, manifest: Manifest, problem: str | None) -> str | None:
+    def publish(self, manifest: Manifest, problem: str | None, **costs: float) -> str | None:
         """Complete a save whose shards are written, unless a rank had a `problem`. Returns it."""
         self._generation.check()
         step = manifest.step
@@ -57,7 +57,7 @@ class Archive:
         self._faults.reach("commit", step)
         self._damaged.discard(step)
         elsewhere = {"dir": self._storage.root} if self._config.dir else {}
-        self._run.log_event("checkpoint", step=step, tier="disk", **elsewhere)
+        self._run.log_event("checkpoint", step=step, tier="disk", **costs, **elsewhere)
         try:
             self._prune(manifest)
         except OSError as error:

@@ -78,6 +78,7 @@ class Checkpointer:
         self._publishing: Future[str | None] | None = None  # rank 0's last manifest
         self._flushed_step = 0
         self._stall_s = 0.0  # how long the newest snapshot has held training up
+        self._unreported_s = 0.0
 
         sizes = group.gather(self._camera.size)
         self._ram = Memory(config, self._run)
@@ -94,6 +95,8 @@ class Checkpointer:
         self._peer = Tier("peer", config.memory_every if self._peers else 0)
         self._disk = Tier("disk", config.every)
         self._tiers = (self._memory, self._peer, self._disk)
+        faults.is_saving = self._is_saving
+        self._cleanup.callback(setattr, faults, "is_saving", bool)  # or it keeps the model alive
         events = jsonl.read(self._run.events_file) if group.rank == 0 else []
         for tier in self._tiers:
             self._cleanup.callback(tier.thread.shutdown)
@@ -122,7 +125,8 @@ class Checkpointer:
             self._memory.pending.copied.wait()
             if any(due):  # the next copy would have to wait for this checksum anyway
                 wait([self._memory.job])
-        self._stall_s += time.monotonic() - began
+        self._stall_s += (seconds := time.monotonic() - began)
+        self._unreported_s += seconds
         if self._publishing and self._publishing.done():
             self._publishing.result()  # raises what the thread raised
         busy, failed = zip(*(tier.progress() for tier in self._tiers), strict=True)
@@ -130,7 +134,7 @@ class Checkpointer:
 
     def save(self, step: int, votes: Sequence[bool]) -> None:
         """Take note of the saves that are complete, and start those that are due."""
-        due = []
+        began, due = time.monotonic(), []
         for index, tier in enumerate(self._tiers):
             wanted, busy, failed = votes[index :: len(self._tiers)]
             if not busy:
@@ -150,6 +154,16 @@ class Checkpointer:
         # Were RAM to get ahead of a milestone in flight, a restart would never come back to it.
         if self._is_milestone(step) or (ready and self._config.blocking):
             self._drain()
+        self._unreported_s += time.monotonic() - began
+
+    def stalled(self) -> float:
+        """The seconds that `fence` and `save` have taken since this was last asked."""
+        seconds, self._unreported_s = self._unreported_s, 0.0
+        return seconds
+
+    def _is_saving(self) -> bool:
+        jobs = self._publishing, *(tier.job for tier in self._tiers)
+        return any(job and not job.done() for job in jobs)
 
     def finish(self, step: int) -> None:
         """Put `step` in storage, wait for it, and free the RAM. Raises Fatal if it is not saved."""
@@ -257,13 +271,14 @@ class Checkpointer:
             return
         outcome = job.result()
         pulse.page.copying = bool(self._memory.pending)
+        # A thread's CPU time counts in full, as it does where training fills every core.
+        costs = {"cost_s": self._stall_s + outcome.cpu_s, "flush_s": time.monotonic() - tier.began}
         if tier.pace and failed:
             tier.pace.failed()
         elif tier.pace:
-            # A thread's CPU time counts in full, as it does where training fills every core.
-            tier.pace.measured(self._stall_s + outcome.cpu_s, time.monotonic() - tier.began)
+            tier.pace.measured(**costs)
         if tier is self._disk:
-            self._publish(snapshot, outcome.problem)
+            self._publish(snapshot, outcome.problem, costs)
         elif outcome.problem and outcome.problem != tier.last_problem:
             self._run.warn(f"step {snapshot.step} missed the {tier.name} tier: {outcome.problem}")
             tier.last_problem = outcome.problem
@@ -275,9 +290,9 @@ class Checkpointer:
                 self._ram.drop(self._resumed.slots)
                 self._resumed.slots = set()
             if self._group.rank == 0:
-                self._run.log_event("checkpoint", step=snapshot.step, tier=tier.name)
+                self._run.log_event("checkpoint", step=snapshot.step, tier=tier.name, **costs)
 
-    def _publish(self, snapshot: Snapshot, problem: str | None) -> None:
+    def _publish(self, snapshot: Snapshot, problem: str | None, costs: jsonl.Row) -> None:
         label = snapshot.label
         assert label
         files, problems = zip(*self._group.gather((vars(label.files[0]), problem)), strict=True)
@@ -295,11 +310,11 @@ class Checkpointer:
             )
             problem = next(filter(None, problems), None)
             # On the flushing thread, so that a slow commit holds the next flush back.
-            self._publishing = self._disk.thread.submit(self._commit, manifest, problem)
+            self._publishing = self._disk.thread.submit(self._commit, manifest, problem, costs)
 
-    def _commit(self, manifest: Manifest, problem: str | None) -> str | None:
+    def _commit(self, manifest: Manifest, problem: str | None, costs: jsonl.Row) -> str | None:
         with pulse.background("save"):
-            problem = self._archive.publish(manifest, problem)
+            problem = self._archive.publish(manifest, problem, **costs)
         if problem and self._disk.pace:
             self._disk.pace.failed()
         return problem

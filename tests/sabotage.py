@@ -1,0 +1,52 @@
+"""`train.py` with one part of the promise left out, as the variable SABOTAGE says.
+
+Workers import the script that their launcher was started with, so they are harmed too.
+"""
+
+import os
+import sys
+
+import data
+import ft
+import train
+
+
+def optimizer_state():
+    def forget(self, state):
+        for moments in self._adamw.state.values():
+            for value in moments.values():
+                value.zero_()
+
+    ft.Optimizer.load_state_dict = forget
+
+
+def data_position():
+    data.Stream.load_state_dict = lambda self, state: None
+
+
+def random_seeding():
+    """Once in each process, as most trainers do it."""
+    seed_all = ft.seed_all
+
+    def once(seed, *purpose):
+        seed_all(seed)
+        ft.seed_all = lambda *_: None
+
+    ft.seed_all = once
+
+
+def schedule_position():
+    calls, learning_rate = iter(range(1, 10**9)), ft.learning_rate
+    ft.learning_rate = lambda config, step, steps: learning_rate(config, next(calls), steps)
+
+
+def ordered_reduction():
+    gradients = ft.Gradients
+    ft.Gradients = lambda model, _, group: gradients(
+        model, ft.ParallelConfig(reduce="native"), group
+    )
+
+
+globals()[os.environ["SABOTAGE"]]()
+if __name__ == "__main__":
+    sys.exit(train.main())
