@@ -1,4 +1,4 @@
-"""`ftgpt chaos`, seed after seed and setting after setting, until enough of every fault has fired."""
+"""`ftgpt chaos` over many seeds and settings, until enough of every fault has fired."""
 
 import argparse
 import collections

@@ -4,7 +4,8 @@ The same bits on any number of ranks:  gradients, norm, rng, sharding
 The same bits after any failure:       checkpoint, timeline, launcher
 Noticing one, and going on:             pulse, watchdog, elastic, stop
 Undoing a loss spike:                  spike
-Proof that it is so:                   inject, harness
+Proof that it is so:                   inject, harness, chaos
+What failures cost:                    report, planner
 """
 
 from ft.checkpoint import (

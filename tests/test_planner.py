@@ -54,6 +54,16 @@ def test_formula_and_simulation_agree(hardware, mtbf_s, restart_s, node_loss):
         assert goodput.by_formula(scenario, tiers, intervals) == pytest.approx(simulated, abs=0.02)
 
 
+def test_nearer_tiers_pay_where_storage_is_slow():
+    hardware = Hardware(16384, 405e9, host=1e10, network=5e9, storage=2e10)
+    scenario = Scenario(10800, 600, 0.7, 0.05, hardware.tiers())
+    found = {
+        name: goodput.by_formula(scenario, tiers, goodput.best_intervals(scenario, tiers))
+        for name, tiers in scenario.strategies().items()
+    }
+    assert sorted(found, key=found.get) == ["blocking", "async", "memory", "peer"]
+
+
 def test_the_preset(ftgpt, tmp_path):
     output = ftgpt("plan", "--plot", tmp_path / "plan.png")
     assert "16,384 GPUs, 405B parameters" in output

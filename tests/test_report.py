@@ -98,7 +98,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
     run = write(tmp_path, {n: {"step": n, "loss": 9 if n == 7777 else 1} for n in range(1, 20001)})
     text = page.render(run, Ledger.of(run))
     assert len(text) < 40_000
-    assert ",24.0 " in text  # the top of the chart
+    assert ",30.0 " in text  # the top of the chart
 
 
 def test_what_is_no_run_and_where_no_page_can_go(tmp_path, ftgpt):

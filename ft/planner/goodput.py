@@ -15,8 +15,32 @@ Failure = tuple[float, float]  # seconds since the last one, and how far it reac
 
 
 def best_intervals(scenario: Scenario, tiers: Sequence[Tier]) -> list[float]:
-    """By the rule of `checkpoint.every=auto`."""
-    return [interval.choose(t.stall_s, scenario.mtbf_s / t.share, t.lag_s)[0] for t in tiers]
+    """Young's for each tier, with Daly's correction and the floor of `checkpoint.every=auto`.
+
+    A tier that would save more often than a nearer one shares its snapshots, and its interval.
+    """
+
+    def best(pool: Sequence[Tier]) -> float:
+        cost_s, share = sum(t.stall_s for t in pool), sum(t.share for t in pool)
+        return interval.choose(cost_s, scenario.mtbf_s / share, max(t.lag_s for t in pool))[0]
+
+    pools: list[list[Tier]] = []
+    for tier in tiers:
+        pool = [tier]
+        while pools and best(pools[-1]) > best(pool):
+            pool = pools.pop() + pool
+        pools.append(pool)
+    return _feasible(tiers, [best(pool) for pool in pools for _ in pool])
+
+
+def _feasible(tiers: Sequence[Tier], wanted: Sequence[float]) -> list[float]:
+    """Each is a multiple of the one before, and leaves the background time to keep up."""
+    intervals: list[float] = []
+    for tier, seconds in zip(tiers, wanted, strict=True):
+        least = interval.MIN_FLUSHES * tier.lag_s
+        unit = intervals[-1] if intervals else max(seconds, least)
+        intervals.append(unit * max(round(seconds / unit), math.ceil(least / unit), 1))
+    return intervals
 
 
 def by_formula(scenario: Scenario, tiers: Sequence[Tier], intervals: Sequence[float]) -> float:
@@ -80,9 +104,6 @@ def scan(
     """The simulated goodput, with all intervals from a quarter to four times the formula's."""
     best, found = best_intervals(scenario, tiers), {}
     for factor in (2 ** (n / 8) for n in range(-16, 17)):
-        intervals = tuple(
-            max(factor * seconds, interval.MIN_FLUSHES * tier.lag_s)
-            for tier, seconds in zip(tiers, best, strict=True)
-        )
+        intervals = tuple(_feasible(tiers, [factor * seconds for seconds in best]))
         found[intervals] = by_simulation(scenario, tiers, intervals, failures)
     return found

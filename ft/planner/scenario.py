@@ -40,11 +40,14 @@ class Scenario:
                 "disk": self.job_loss,
             },
         }
-        return {"blocking": [replace(disk, stall_s=disk.stall_s + disk.lag_s, lag_s=0)]} | {
-            name: [replace(self.tiers[tier], share=share) for tier, share in used.items() if share]
-            for name, used in shares.items()
-            if used.keys() <= self.tiers.keys()
-        }
+        strategies = {"blocking": [replace(disk, stall_s=disk.stall_s + disk.lag_s, lag_s=0)]}
+        for strategy, used in shares.items():
+            if used.keys() <= self.tiers.keys():
+                first, *rest = (replace(self.tiers[n], share=s) for n, s in used.items() if s)
+                # One snapshot goes to all the places, so the others add only what else they cost.
+                extra = [replace(t, stall_s=max(t.stall_s - first.stall_s, 0)) for t in rest]
+                strategies[strategy] = [first, *extra]
+        return strategies
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,11 @@ class Hardware:
 def measure(run: RunDir, mtbf_s: float | None, restart_s: float | None) -> Scenario:
     """What `run` has seen. Its restarts were timed whole, so `restart_s` covers the restore."""
     ledger, tiers = Ledger.of(run), {}
+    timed = [row for row in ledger.events("checkpoint") if "cost_s" in row]
     for name in TIERS:
-        saves = ledger.events("checkpoint")
-        if saves := [row for row in saves if row.get("tier") == name and "cost_s" in row]:
-            costs = (statistics.median(row[key] for row in saves) for key in ("cost_s", "flush_s"))
-            tiers[name] = Tier(name, next(costs), next(costs), restore_s=0)
+        if costs := [(row["cost_s"], row["flush_s"]) for row in timed if row["tier"] == name]:
+            stall_s, lag_s = map(statistics.median, zip(*costs, strict=True))
+            tiers[name] = Tier(name, stall_s, lag_s, restore_s=0)
     if "disk" not in tiers:
         raise InputError(f"{run.path} has no save to storage yet, so its cost is unknown")
 

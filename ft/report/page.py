@@ -85,7 +85,7 @@ def _loss_chart(ledger: Ledger) -> dict[str, Any] | None:
         return None
     checked = [row for row in steps if row["stands"] and _has(row, "val_loss")]
     losses = [row["loss"] for row in steps] + [row["val_loss"] for row in checked]
-    x, y = Axis(0, max(row["step"] for row in steps)), Axis(min(losses), max(losses), 270, 24)
+    x, y = Axis(0, max(row["step"] for row in steps)), Axis(min(losses), max(losses), 270, 30)
     branches: list[list[jsonl.Row]] = []
     for before, row in itertools.pairwise([steps[0], *steps]):
         if not row["stands"]:
