@@ -91,7 +91,7 @@ class Ledger:
         last_step = None
         for row in self.rows:
             event, time = row["event"], row["time"]
-            began = min(float(row.get("began", time)), time)
+            began = min(row["began"], time) if "began" in row else time
             if not self.spans:
                 self.spans.append(Span(Use.START_UP, began, began))
             if event == "step":
