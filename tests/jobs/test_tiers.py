@@ -187,7 +187,7 @@ def test_ftgpt_checkpoints_lists_and_verifies(run, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["ftgpt", "checkpoints", str(folder)])
         return cli.main(), [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
 
-    done = run().run
+    done = run(NO_REWIND).run
     assert listing(done.path) == (0, [[step, "3", "0.3", "ok"] for step in ("6", "9", "12")])
     flip_bit(shard := next(done.path.glob("checkpoints/step-00000009/*.safetensors")))
     status, rows = listing(done.path)
