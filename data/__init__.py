@@ -3,6 +3,16 @@
 from data.config import CorpusError, DataConfig
 from data.corpus import Corpus
 from data.preparation import prepare
-from data.stream import Stream
+from data.stream import Stream, spread
+from data.tokenizer import Tokenizer, make_tokenizer
 
-__all__ = ["Corpus", "CorpusError", "DataConfig", "Stream", "prepare"]
+__all__ = [
+    "Corpus",
+    "CorpusError",
+    "DataConfig",
+    "Stream",
+    "Tokenizer",
+    "make_tokenizer",
+    "prepare",
+    "spread",
+]

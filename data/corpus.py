@@ -1,7 +1,13 @@
-"""A prepared corpus: one long run of tokens, cut into memory-mapped shards of equal length."""
+"""A prepared corpus: one long run of tokens, in memory-mapped shards.
 
+The shards are its own, all of one length, or else other tools' token files, where they lie.
+"""
+
+import bisect
 import functools
+import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,6 +21,30 @@ FORMAT = 1
 INDEX = "corpus.json"
 TOKENIZER = "tokenizer.json"
 REHASH_UP_TO_BYTES = 1 << 30  # beyond this, reading it all at each launch would delay recovery
+_CHUNK_TOKENS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str
+    dtype: str
+    tokens: int
+    offset: int = 0  # of the first token, in bytes
+    mtime_ns: int | None = None  # of a file that is not ours
+
+    def verify(self) -> None:
+        status = Path(self.path).stat()
+        if status.st_size != self.offset + self.tokens * np.dtype(self.dtype).itemsize:
+            raise ValueError(f"{self.path} has the wrong size")
+        if self.mtime_ns not in (None, status.st_mtime_ns):
+            raise ValueError(f"{self.path} has changed")
+
+    def chunks(self) -> Iterator[Ids]:
+        """Read, not mapped, so that a pass over all of it takes no more memory than one chunk."""
+        with Path(self.path).open("rb") as file:
+            file.seek(self.offset)
+            while len(chunk := np.fromfile(file, self.dtype, _CHUNK_TOKENS)):
+                yield chunk
 
 
 @dataclass(frozen=True)
@@ -24,6 +54,8 @@ class Corpus:
     shard_tokens: int
     vocab_size: int
     fingerprint: str
+    in_place: tuple[Shard, ...] = ()
+    held_out: int = 0  # the tokens at the end that came as a validation set
 
     @classmethod
     def open(cls, folder: Path) -> "Corpus":
@@ -32,7 +64,8 @@ class Corpus:
             fields = json.loads((folder / INDEX).read_bytes())
             if (version := fields.pop("format")) != FORMAT:
                 raise CorpusError(f"{folder} has format {version}; this ftgpt reads {FORMAT}")
-            corpus = cls(folder.resolve(), **fields)
+            in_place = tuple(Shard(**shard) for shard in fields.pop("in_place", ()))
+            corpus = cls(folder.resolve(), **fields, in_place=in_place)
             corpus._verify()
         except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise CorpusError(
@@ -44,11 +77,9 @@ class Corpus:
     def _verify(self) -> None:
         if self.tokens < 1 or self.shard_tokens < 1:
             raise ValueError(f"{INDEX} describes no tokens")
-        for index, shard in enumerate(self.shards):
-            tokens = min(self.shard_tokens, self.tokens - index * self.shard_tokens)
-            if shard.stat().st_size != tokens * self.dtype.itemsize:
-                raise ValueError(f"{shard.name} has the wrong size")
-        small = self.tokens * self.dtype.itemsize <= REHASH_UP_TO_BYTES
+        for shard in self.shards:
+            shard.verify()
+        small = self.tokens * token_dtype(self.vocab_size).itemsize <= REHASH_UP_TO_BYTES
         if small and self.hash_tokens() != self.fingerprint:
             raise ValueError("its tokens do not match its fingerprint")
         json.loads((self.folder / TOKENIZER).read_bytes())
@@ -57,21 +88,26 @@ class Corpus:
         fields = {key: value for key, value in asdict(self).items() if key != "folder"}
         return json.dumps({"format": FORMAT, **fields}, indent=2)
 
-    @property
-    def dtype(self) -> np.dtype[np.unsignedinteger]:
-        return token_dtype(self.vocab_size)
+    @functools.cached_property
+    def shards(self) -> tuple[Shard, ...]:
+        dtype, size = token_dtype(self.vocab_size).str, self.shard_tokens
+        return self.in_place or tuple(
+            Shard(str(shard_path(self.folder, index)), dtype, min(size, self.tokens - start))
+            for index, start in enumerate(range(0, self.tokens, size))
+        )
 
-    @property
-    def shards(self) -> list[Path]:
-        return [shard_path(self.folder, i) for i in range(-(-self.tokens // self.shard_tokens))]
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(shard.tokens for shard in self.shards)]
 
     def hash_tokens(self) -> str:
-        """A hash of the tokens and the vocabulary's size, whatever the folder or shard length."""
+        """A hash of the tokens and the vocabulary's size, whichever files hold them."""
         checksum = xxhash.xxh3_128(seed=self.vocab_size)
         for shard in self.shards:
-            with shard.open("rb") as file:
-                while chunk := file.read(1 << 20):
-                    checksum.update(chunk)
+            for chunk in shard.chunks():
+                checksum.update(chunk.astype(token_dtype(self.vocab_size), copy=False).data)
+        if self.held_out:
+            checksum.update(self.held_out.to_bytes(8, "little"))
         return checksum.hexdigest()
 
     def tokenizer(self) -> Tokenizer:
@@ -83,9 +119,9 @@ class Corpus:
             raise IndexError(f"tokens {start} to {start + count} of {self.tokens}")
         parts = []
         while count:
-            index, offset = divmod(start, self.shard_tokens)
-            part = _mapped(shard_path(self.folder, index), self.dtype)[offset : offset + count]
-            parts.append(part)
+            index = bisect.bisect_right(self._starts, start) - 1
+            offset = start - self._starts[index]
+            parts.append(part := _mapped(self.shards[index])[offset : offset + count])
             start, count = start + len(part), count - len(part)
         return np.concatenate(parts, dtype=np.int64)
 
@@ -99,5 +135,5 @@ def shard_path(folder: Path, index: int) -> Path:
 
 
 @functools.lru_cache(maxsize=256)  # each mapping holds a file open
-def _mapped(path: Path, dtype: np.dtype[np.unsignedinteger]) -> Ids:
-    return np.memmap(path, dtype, mode="r")
+def _mapped(shard: Shard) -> Ids:
+    return np.memmap(shard.path, shard.dtype, "r", shard.offset)

@@ -11,7 +11,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,15 +21,27 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from data.config import CorpusError, DataConfig
-from data.corpus import FORMAT, INDEX, TOKENIZER, Corpus, shard_path, token_dtype
-from data.sources import Source, open_source, stamp
+from data.corpus import FORMAT, INDEX, TOKENIZER, Corpus, Shard, shard_path, token_dtype
+from data.files import stamp
+from data.sources import Source, open_source
 from data.text import PIECE_CHARS, Piece
-from data.tokenizer import Ids, Tokenizer, make_tokenizer, tokenizer_file, tokenizer_from_json
+from data.token_files import find_token_files
+from data.tokenizer import (
+    Ids,
+    NoTokenizer,
+    Tokenizer,
+    make_tokenizer,
+    tokenizer_file,
+    tokenizer_from_json,
+)
 
 log = logging.getLogger(__name__)
 
 SHARD_TOKENS = 1 << 30
+_BATCH_PIECES = 2048  # a piece costs memory however short it is
 PROGRESS_EVERY_S = 5.0
+MAX_VOCABULARY = 1 << 24  # a larger id is garbage, and its embedding would take all memory
+_PROGRESS = "progress.json"
 
 
 def prepare(config: DataConfig, outputs: Iterable[Path] = ()) -> Corpus:
@@ -37,57 +49,96 @@ def prepare(config: DataConfig, outputs: Iterable[Path] = ()) -> Corpus:
 
     `outputs` are folders that the caller writes to, which must not end up in the corpus.
     """
+    path, cache = Path(config.path or "").expanduser(), Path(config.cache_dir).expanduser()
     try:
-        if config.source == "tokens":
-            folder = Path(config.path or "").expanduser()
-            if not (folder / INDEX).is_file():
-                raise CorpusError(f"data.path: {folder} is not a prepared corpus (no {INDEX})")
-            return Corpus.open(folder)
-        cache = Path(config.cache_dir).expanduser()
+        if config.source == "tokens" and (path / INDEX).is_file():
+            if config.tokenizer:
+                raise CorpusError(f"{path} has its own tokenizer; leave data.tokenizer out")
+            return Corpus.open(path)
         try:
             cache.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CorpusError(f"cannot write to data.cache_dir={cache}: {error}") from error
+        if config.source == "tokens":
+            return _prepare_in_place(config, cache)
+        config = dataclasses.replace(config, tokenizer=config.tokenizer or "byte")
         source = open_source(config, cache, [cache, *outputs])
-        folder = cache / f"{config.source}-{_cache_key(config, source)}"
-        if not (folder / INDEX).exists():
-            _build_unless_another_does(folder, config, source)
-        return Corpus.open(folder)
+        folder = cache / _cache_key(config, source.identity)
+        return _once(folder, lambda: _tokenize(folder, config, source))
     except OSError as error:
         raise CorpusError(f"cannot prepare the corpus in {config.cache_dir}: {error}") from error
 
 
-def _cache_key(config: DataConfig, source: Source) -> str:
-    file = tokenizer_file(config.tokenizer)
-    tokenizer = stamp(file) if file else config.tokenizer
-    recipe = [FORMAT, source.identity, tokenizer, config.max_tokens]
-    return xxhash.xxh3_64_hexdigest(json.dumps(recipe).encode())
+def _cache_key(config: DataConfig, identity: object) -> str:
+    file = config.tokenizer and tokenizer_file(config.tokenizer)
+    recipe = [FORMAT, identity, stamp(file) if file else config.tokenizer, config.max_tokens]
+    return f"{config.source}-{xxhash.xxh3_64_hexdigest(json.dumps(recipe).encode())}"
 
 
-def _build_unless_another_does(folder: Path, config: DataConfig, source: Source) -> None:
-    # The kernel frees the lock when its holder dies, and the next in line carries on.
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("waiting for another process to prepare %s", folder)
-        lock.acquire()
-    try:
-        if not (folder / INDEX).exists():
-            log.info("preparing the corpus in %s", folder)
-            _build(folder, config, source)
-    finally:
-        lock.release()
+def _once(folder: Path, build: Callable[[], Corpus]) -> Corpus:
+    """Open the corpus in `folder`, after building it unless another process has."""
+    if not (folder / INDEX).exists():
+        # The kernel frees the lock when its holder dies, and the next in line carries on.
+        lock = FileLock(folder.with_suffix(".lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            log.info("waiting for another process to prepare %s", folder)
+            lock.acquire()
+        try:
+            if not (folder / INDEX).exists():
+                log.info("preparing the corpus in %s", folder)
+                folder.mkdir(exist_ok=True)
+                corpus = build()
+                corpus = dataclasses.replace(corpus, fingerprint=corpus.hash_tokens())
+                _write_atomically(folder / INDEX, corpus.index())
+                (folder / _PROGRESS).unlink(missing_ok=True)
+        finally:
+            lock.release()
+    return Corpus.open(folder)
 
 
-def _build(folder: Path, config: DataConfig, source: Source) -> None:
-    folder.mkdir(exist_ok=True)
+def _prepare_in_place(config: DataConfig, cache: Path) -> Corpus:
+    """The cache gets only an index of the files, so that their ids are checked just once."""
+    train, held_out = find_token_files(str(config.path), config.format)
+    shards = (*train, *held_out)
+    identity = [[stamp(Path(shard.path)), shard.dtype] for shard in shards], len(held_out)
+    folder = cache / _cache_key(config, identity)
+
+    def build() -> Corpus:
+        named = make_tokenizer(config.tokenizer, ()) if config.tokenizer else None
+        limit = named.vocab_size if named else MAX_VOCABULARY
+        whose = f"data.tokenizer={config.tokenizer}" if named else "any vocabulary"
+        largest = max(_largest_id(shard, limit, whose) for shard in shards)
+        tokenizer = named or NoTokenizer(largest + 1)
+        _write_atomically(folder / TOKENIZER, tokenizer.to_json())
+        tokens, kept_back = (sum(shard.tokens for shard in part) for part in (shards, held_out))
+        return Corpus(folder, tokens, tokens, tokenizer.vocab_size, "", shards, kept_back)
+
+    return _once(folder, build)
+
+
+def _largest_id(shard: Shard, limit: int, whose: str) -> int:
+    largest = position = 0
+    for chunk in shard.chunks():
+        largest = max(largest, int(chunk.max()))
+        if largest >= limit or chunk.min() < 0:
+            index = int(np.argmax((chunk < 0) | (chunk >= limit)))
+            raise CorpusError(
+                f"{shard.path}, token {position + index:,}: {chunk[index]} is none of "
+                f"the {limit:,} ids of {whose}"
+            )
+        position += len(chunk)
+    return largest
+
+
+def _tokenize(folder: Path, config: DataConfig, source: Source) -> Corpus:
     if not (folder / TOKENIZER).exists():
-        made = make_tokenizer(config.tokenizer, _texts(source, config.max_tokens))
+        made = make_tokenizer(str(config.tokenizer), _texts(source, config.max_tokens))
         _write_atomically(folder / TOKENIZER, made.to_json())
     tokenizer = tokenizer_from_json((folder / TOKENIZER).read_text(encoding="utf-8"))
 
-    progress = folder / "progress.json"
+    progress = folder / _PROGRESS
     done, tokens = json.loads(progress.read_bytes()) if progress.exists() else (0, 0)
     batches = itertools.islice(_batches(source.read()), done, None)
     cap, recorded_at = config.max_tokens, time.monotonic()
@@ -106,11 +157,8 @@ def _build(folder: Path, config: DataConfig, source: Source) -> None:
     if not tokens:
         raise CorpusError(f"the corpus at {config.path or config.url} holds no text")
 
-    corpus = Corpus(folder, tokens, SHARD_TOKENS, tokenizer.vocab_size, fingerprint="")
-    _sync(corpus.shards[-1])
-    corpus = dataclasses.replace(corpus, fingerprint=corpus.hash_tokens())
-    _write_atomically(folder / INDEX, corpus.index())
-    progress.unlink(missing_ok=True)
+    _sync(shard_path(folder, (tokens - 1) // SHARD_TOKENS))
+    return Corpus(folder, tokens, SHARD_TOKENS, tokenizer.vocab_size, fingerprint="")
 
 
 def _texts(source: Source, max_chars: int | None) -> Iterator[str]:
@@ -128,7 +176,7 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     for piece in pieces:
         batch.append(piece)
         chars += len(piece.text)
-        if chars >= PIECE_CHARS // 2:
+        if chars >= PIECE_CHARS // 2 or len(batch) == _BATCH_PIECES:
             yield batch
             batch, chars = [], 0
     if batch:

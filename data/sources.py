@@ -1,5 +1,6 @@
 """Where text comes from: torch's own source code, the user's files, a URL, or `datasets`."""
 
+import functools
 import glob
 import hashlib
 import http.client
@@ -15,7 +16,9 @@ from typing import Any
 from filelock import FileLock
 
 from data.config import CorpusError, DataConfig
-from data.text import Piece, cut_document, encoding_of, find_files, read_document
+from data.files import encoding_of, find_files, format_of, stamp
+from data.records import READERS
+from data.text import Piece, cut_document, read_document
 
 TORCH_SUBPACKAGES = ("autograd", "distributions", "nn", "optim", "utils")
 _SPLITS = ("train", "validation", "valid", "val", "dev", "test")
@@ -39,9 +42,8 @@ def open_source(config: DataConfig, cache: Path, outputs: list[Path]) -> Source:
                 f"data.path={config.path} takes in {output}, which ftgpt writes to. "
                 "Name a narrower folder or glob, or move run.dir and data.cache_dir out of it"
             )
-    for file in files:
-        encoding_of(file)  # refuse the last file now, not after hours on the others
-    return Source([stamp(file) for file in files], _reader(files, config.tokenizer == "byte"))
+    identity = [[stamp(file) for file in files], config.format, config.field]
+    return Source(identity, functools.partial(_read_files, files, config))
 
 
 def _takes_in(pattern: str, output: Path, files: list[Path]) -> bool:
@@ -53,14 +55,25 @@ def _takes_in(pattern: str, output: Path, files: list[Path]) -> bool:
     return not source.exists() and any(f.resolve().is_relative_to(output) for f in files)
 
 
-def stamp(file: Path) -> list[Any]:
-    status = file.stat()
-    # An editor or `cp -p` can put the modification time back. The change time it cannot.
-    return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _reader(files: list[Path], raw_bytes_ok: bool) -> Callable[[], Iterator[Piece]]:
-    return lambda: (piece for f in files for piece in read_document(f, raw_bytes_ok=raw_bytes_ok))
+def _read_files(files: list[Path], config: DataConfig) -> Iterator[Piece]:
+    formats = [format_of(file) if config.format == "auto" else config.format for file in files]
+    # A look at each, to refuse the last file now and not after hours on the others.
+    for file, name in zip(files, formats, strict=True):
+        if name == "text":
+            encoding_of(file)
+        else:
+            next(READERS[name](file, config.field), None)
+    if {*formats} == {"text"} and config.field != DataConfig.field:
+        raise CorpusError(
+            f"data.field={config.field}, but by its name {files[0]} is plain text. "
+            "Add data.format=json or data.format=csv"
+        )
+    for file, name in zip(files, formats, strict=True):
+        if name == "text":
+            yield from read_document(file, raw_bytes_ok=config.tokenizer in (None, "byte"))
+        else:
+            for text in READERS[name](file, config.field):
+                yield from cut_document([text])
 
 
 def _torch_source() -> Source:
@@ -75,7 +88,9 @@ def _torch_source() -> Source:
     # The end of a corpus is held out. In name order that would be all of one subpackage.
     names.sort(key=lambda name: hashlib.sha256(name.encode()).digest())
     files = [root / name for name in names]
-    return Source([stamp(file) for file in files], _reader(files, raw_bytes_ok=False))
+    return Source(
+        [stamp(file) for file in files], functools.partial(_read_files, files, DataConfig())
+    )
 
 
 def _download(config: DataConfig, cache: Path) -> Path:

@@ -28,12 +28,15 @@ class Stream:
         self._block_size = block_size
         self._seed = seed if config.shuffle else None
         self._held_out_from = int(corpus.tokens * (1 - config.val_fraction))
+        split = f"data.val_fraction={config.val_fraction} leaves"
+        if corpus.held_out:
+            self._held_out_from, split = corpus.tokens - corpus.held_out, "its files have"
         # A sequence needs one token more than its length, for the last target.
         self.epoch_size = max(self._held_out_from - 1, 0) // block_size
         self.held_out_size = max(corpus.tokens - self._held_out_from - 1, 0) // block_size
         if not self.epoch_size or (config.val_fraction and not self.held_out_size):
             raise CorpusError(
-                f"the corpus is too small: data.val_fraction={config.val_fraction} leaves "
+                f"the corpus is too small: {split} "
                 f"{self._held_out_from:,} tokens to train on and "
                 f"{corpus.tokens - self._held_out_from:,} held out, and each part needs more than "
                 f"model.block_size={block_size}"
@@ -72,13 +75,7 @@ class Stream:
 
     def held_out(self, sequences: int, batch_size: int) -> list[tuple[Tensor, Tensor]]:
         """Up to `sequences` fixed sequences, spread evenly over the held-out tokens."""
-        count = min(sequences, self.held_out_size)
-        starts = [
-            self._held_out_from + i * self.held_out_size // count * self._block_size
-            for i in range(count)
-        ]
-        rows = [self._corpus.read(start, self._block_size + 1) for start in starts]
-        return [_split(rows[i : i + batch_size]) for i in range(0, count, batch_size)]
+        return spread(self._corpus, self._held_out_from, self._block_size, sequences, batch_size)
 
     def _sequence(self, position: int) -> Ids:
         if any(start <= position < end for start, end in self.noise):
@@ -95,6 +92,15 @@ class Stream:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
+
+
+def spread(
+    corpus: Corpus, start: int, length: int, sequences: int, batch_size: int
+) -> list[tuple[Tensor, Tensor]]:
+    """Batches of up to `sequences` sequences, at even distances from token `start` to the end."""
+    count = min(sequences, room := max(corpus.tokens - start - 1, 0) // length)
+    rows = [corpus.read(start + i * room // count * length, length + 1) for i in range(count)]
+    return [_split(rows[i : i + batch_size]) for i in range(0, count, batch_size)]
 
 
 def _split(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:

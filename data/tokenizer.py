@@ -27,6 +27,9 @@ class Tokenizer(Protocol):
     def to_json(self) -> str:
         """What `tokenizer_from_json` needs to make this tokenizer again."""
 
+    def to_hub(self) -> tokenizers.Tokenizer | None:
+        """The same ids for the same text, in the form that `transformers` loads."""
+
 
 class ByteTokenizer:
     vocab_size = 257
@@ -40,6 +43,17 @@ class ByteTokenizer:
 
     def to_json(self) -> str:
         return json.dumps({"kind": "byte"})
+
+    def to_hub(self) -> tokenizers.Tokenizer:
+        # ByteLevel spells a printable byte as itself, and the others as characters from 256 up.
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (symbol for symbol in alphabet if ord(symbol) >= 256)
+        tokenizer = _one_id_each(
+            chr(b) if chr(b) in alphabet else next(stand_ins) for b in range(256)
+        )
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        return tokenizer
 
 
 class CharTokenizer:
@@ -59,6 +73,18 @@ class CharTokenizer:
 
     def to_json(self) -> str:
         return json.dumps({"kind": "char", "alphabet": self._alphabet})
+
+    def to_hub(self) -> tokenizers.Tokenizer:
+        tokenizer = _one_id_each(self._alphabet)
+        tokenizer.decoder = tokenizers.decoders.Fuse()
+        return tokenizer
+
+
+def _one_id_each(symbols: Iterable[str]) -> tokenizers.Tokenizer:
+    vocabulary = {symbol: number for number, symbol in enumerate(symbols)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
+    tokenizer.add_special_tokens([END_OF_TEXT_MARKERS[0]])
+    return tokenizer
 
 
 def _code_points(text: str) -> Ids:
@@ -92,6 +118,36 @@ class HubTokenizer:
     def to_json(self) -> str:
         return self._inner.to_str()
 
+    def to_hub(self) -> tokenizers.Tokenizer:
+        tokenizer = tokenizers.Tokenizer.from_str(self.to_json())
+        tokenizer.post_processor = None  # it would add markers that training never saw
+        return tokenizer
+
+
+class NoTokenizer:
+    """For token files whose tokenizer is not known. Their text is the ids themselves."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size, self.end_of_text = vocab_size, vocab_size - 1
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        words = [text.split() for text in texts]
+        if not all(w.isdecimal() and int(w[:20]) < self.vocab_size for row in words for w in row):
+            raise CorpusError(
+                "these tokens came with no data.tokenizer, so text must be ids below "
+                f"{self.vocab_size} with spaces between them"
+            )
+        return [np.array(list(map(int, row)), np.uint32) for row in words]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(map(str, ids))
+
+    def to_json(self) -> str:
+        return json.dumps({"kind": "none", "vocab_size": self.vocab_size})
+
+    def to_hub(self) -> None:
+        return None
+
 
 def tokenizer_from_json(definition: str) -> Tokenizer:
     fields = json.loads(definition)
@@ -100,6 +156,8 @@ def tokenizer_from_json(definition: str) -> Tokenizer:
             return ByteTokenizer()
         case "char":
             return CharTokenizer(fields["alphabet"])
+        case "none":
+            return NoTokenizer(fields["vocab_size"])
         case _:
             return HubTokenizer(definition)
 
@@ -132,7 +190,7 @@ def make_tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
     file = tokenizer_file(name)
     try:
         file = file or Path(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
-        return HubTokenizer(file.read_text(encoding="utf-8-sig"))
+        return tokenizer_from_json(file.read_text(encoding="utf-8-sig"))
     except Exception as error:  # `tokenizers` raises nothing more specific
         cause = str(error).strip().partition("\n")[0]
         raise CorpusError(

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 from support import ENDLESS, SMALL, TRAIN, call_train, write_text
 
+import data
 import ft
 from ft import harness, launcher
 from tools import cli
@@ -27,6 +28,15 @@ def small(tmp_path_factory):
     text = write_text(folder / "text.txt")
     places = [f"data.cache_dir={folder / 'cache'}", f"checkpoint.memory_dir={folder / 'ram'}"]
     return [*SMALL, "data=text", f"data.path={text}", *places]
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def prepare(path=None, source="text", cache="cache", **settings):
+        path, cache = path and str(path), str(tmp_path / cache)
+        return data.prepare(data.DataConfig(source, path, cache_dir=cache, **settings))
+
+    return prepare
 
 
 @dataclass

@@ -49,6 +49,7 @@ SMALL = [
 ]
 # For a run that a test ends. The rate is constant, so that its length does not enter the bits.
 ENDLESS = ["train.steps=1000000", "optim.min_lr_ratio=1"]
+LLAMA = ["model=llama", "model.n_embd=20", "model.n_kv_head=1"]
 NO_REWIND = "spike.enabled=false"  # or storage keeps older checkpoints, for a rollback
 
 
@@ -73,6 +74,10 @@ def write_text(path, words=4000, seed=0):
     vocabulary = ["rank", "shard", "step", "loss", "naïve", "fold", "the", "a", "dies.\n"]
     path.write_text(" ".join(rng.choices(vocabulary, k=words)), encoding="utf-8")
     return path
+
+
+def tokens(corpus):
+    return corpus.read(0, corpus.tokens).tolist()
 
 
 def inject(*faults):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from pathlib import Path
 
 import huggingface_hub
 import pyarrow
@@ -15,28 +16,14 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 import torch
-from support import ROOT, flip_bit, write_text
+from support import ROOT, flip_bit, tokens, write_text
 
-import data
 from data import CorpusError, preparation, text
-
-
-@pytest.fixture
-def prepare(tmp_path):
-    def prepare(path=None, source="text", cache="cache", **settings):
-        path, cache = path and str(path), str(tmp_path / cache)
-        return data.prepare(data.DataConfig(source, path, cache_dir=cache, **settings))
-
-    return prepare
 
 
 @pytest.fixture
 def file(tmp_path):
     return write_text(tmp_path / "text.txt")
-
-
-def tokens(corpus):
-    return corpus.read(0, corpus.tokens).tolist()
 
 
 def test_each_file_is_a_document_across_shards(prepare, tmp_path, monkeypatch):
@@ -55,9 +42,9 @@ def test_each_file_is_a_document_across_shards(prepare, tmp_path, monkeypatch):
 
 def test_the_cache_is_used_until_the_text_changes(prepare, file):
     first = prepare(file)
-    written = first.shards[0].stat().st_mtime_ns
+    written = Path(first.shards[0].path).stat().st_mtime_ns
     assert prepare(file) == first
-    assert first.shards[0].stat().st_mtime_ns == written
+    assert Path(first.shards[0].path).stat().st_mtime_ns == written
 
     before = file.stat()
     flip_bit(file, 0)
@@ -195,9 +182,9 @@ def test_memory_does_not_grow_with_one_huge_line(prepare, tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda corpus: flip_bit(corpus.shards[0]),
-        lambda corpus: corpus.shards[0].unlink(),
-        lambda corpus: corpus.shards[0].write_bytes(b"\0\0"),
+        lambda corpus: flip_bit(Path(corpus.shards[0].path)),
+        lambda corpus: Path(corpus.shards[0].path).unlink(),
+        lambda corpus: Path(corpus.shards[0].path).write_bytes(b"\0\0"),
         lambda corpus: (corpus.folder / "corpus.json").write_text("[]"),
         lambda corpus: (corpus.folder / "tokenizer.json").write_text(""),
     ],

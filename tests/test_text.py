@@ -1,10 +1,11 @@
 import codecs
+import gzip
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data import CorpusError, text
+from data import CorpusError, files, text
 
 CLEAN = "naïve 007\nNA\n\n  日本語 🙂\n"
 
@@ -35,7 +36,8 @@ def test_invalid_utf8_is_named_by_line_or_kept_as_bytes(tmp_path, monkeypatch, c
     [
         ("a.txt", CLEAN.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ("a.txt", CLEAN.encode("utf-16")[:-1], "not valid utf-16"),
-        ("a.JSONL", b'{"text": "a"}', "not plain text"),
+        ("a.txt", "a\n\ud800b".encode("utf-16", "surrogatepass"), "line 2: not valid UTF-16"),
+        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], r"cannot read .*a\.txt\.gz"),
     ],
 )
 def test_what_is_not_plain_text_is_refused(tmp_path, name, content, message):
@@ -51,7 +53,7 @@ def test_files_are_found_in_order_without_hidden_ones_or_loops(tmp_path):
     (tmp_path / "sub" / "up").symlink_to(tmp_path)
 
     def names(pattern):
-        return [file.name for file in text.find_files(str(tmp_path / pattern))]
+        return [file.name for file in files.find_files(str(tmp_path / pattern))]
 
     assert names("") == ["a[1].txt", "b.txt", "c.md"]
     assert names("*.txt") == ["a[1].txt", "b.txt"]

@@ -1,2 +1,2 @@
-# Your own text: data=text data.path=FILE, FOLDER or 'GLOB'.
+# Your own text, JSON, CSV or Parquet: data=text data.path=FILE, FOLDER or 'GLOB'.
 source: text

@@ -1,2 +1,2 @@
-# A folder that `ftgpt prepare` made: data=tokens data.path=FOLDER.
+# Token files, or a folder that `ftgpt prepare` made: data=tokens data.path=FILE, FOLDER or 'GLOB'.
 source: tokens
