@@ -3,10 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help install train chaos soak test test-fast lint format lock
+.PHONY: help install train chaos soak test test-fast test-slurm lint format lock
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
 
 install: $(INSTALLED) ## Make .venv from the lock (the other targets do this when needed)
 
@@ -24,6 +24,9 @@ test: $(INSTALLED) ## Run every test
 
 test-fast: $(INSTALLED) ## Run the tests that start no training job
 	$(BIN)/pytest -n 2 --ignore tests/jobs $(value ARGS)
+
+test-slurm: $(INSTALLED) ## Preempt examples/train.sbatch on a Slurm of its own. Needs root
+	unshare --net $(BIN)/pytest tests/slurm $(value ARGS)
 
 lint: $(INSTALLED) ## Check style, types and the layering
 	$(BIN)/ruff check
