@@ -16,8 +16,10 @@ import torch
 import data
 import ft
 import gpt
-from configs import Config, command_line, keys, preflight, startup
+from configs import Config, command_line, keys, origin, preflight, startup
 from ft import device, elastic, launcher, pulse
+
+CODE = ft.Code(__file__, "configs", "data", "ft", "gpt")
 
 
 class End(Enum):
@@ -47,9 +49,9 @@ class Trainer:
 
         torch.set_num_threads(cfg.train.threads)
         with torch.device("meta"):
-            self.model = model = gpt.GPT(cfg.model, corpus.vocab_size)
+            self.model = model = cfg.model.build(corpus.vocab_size)
         activations = model.activations_per_token() * cfg.train.micro_batch * cfg.model.block_size
-        ft.shard(model, model.h, cfg.parallel, group, activations)
+        ft.shard(model, model.blocks(), cfg.parallel, group, activations)
         ft.initialise(model.named_buffers(), model.init_tensor, cfg.seed)
         self.gradients = ft.Gradients(model, cfg.parallel, group)
         self.optimizer = ft.Optimizer(model, cfg.optim)
@@ -59,6 +61,7 @@ class Trainer:
         native = cfg.parallel.reduce == "native"
         self.guard = ft.Guard(cfg.spike, stream, generation, group, faults, found.step, native)
         self.stragglers = ft.Stragglers(cfg.watchdog, model, group, run)
+        self.flops_per_token = model.flops_per_token(corpus.vocab_size)
         self.peak_flops = device.peak_flops(device.processor(group.device.type))
 
         self.state: ft.Parts = {
@@ -82,7 +85,7 @@ class Trainer:
         if found.step:
             found.load(self.state, self.group, optional=["detector"])
         elif self.cfg.run.init_from:
-            ft.load_weights(self.model, group=self.group, **run.environment()["init_from"])
+            origin.load(self.model, run.environment()["init_from"], self.group)
         else:
             ft.initialise(self.model.named_parameters(), self.model.init_tensor, self.cfg.seed)
         if self.group.rank == 0 and found.step:
@@ -141,7 +144,7 @@ class Trainer:
         rate = micro_batches * self.cfg.train.micro_batch * self.cfg.model.block_size / seconds
         if not self.peak_flops:
             return {"tokens_per_s": rate}
-        mfu = rate * self.model.flops_per_token() / (self.peak_flops * self.group.size)
+        mfu = rate * self.flops_per_token / (self.peak_flops * self.group.size)
         return {"tokens_per_s": rate, "mfu": mfu}
 
 
@@ -192,6 +195,7 @@ def work(cfg: Config, corpus: data.Corpus, deadline: float) -> ft.Exit:
     stop = ft.StopRequest(deadline)
     group, run = ft.Group.join(cfg.train.device, cfg.launch.node), ft.RunDir(cfg.run.dir)
     generation = ft.Generation.begin(run, group)
+    CODE.check(run, group)
     faults = ft.Injector(cfg.inject, run, group)
     first = keys.stored_values(group.lead(run.first_config), keys.Kind.DECISION)
     wanted = keys.values(cfg, keys.Kind.DECISION)
@@ -248,4 +252,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(launcher.run_as_module(__file__).main())

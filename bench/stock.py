@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 import data
-import gpt
 from configs import Config, command_line
 from ft import RunDir
 
@@ -33,7 +32,7 @@ def train(cfg: Config) -> int:
         run.log_event("start", workers=workers)
 
     torch.manual_seed(cfg.seed)
-    model = gpt.GPT(cfg.model, corpus.vocab_size)
+    model = cfg.model.build(corpus.vocab_size)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             model.init_tensor(name, parameter)

@@ -7,20 +7,24 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from configs import origin, sweep
 from configs.keys import flatten
-from configs.schema import Config
+from configs.schema import Config, defaults_for
 from configs.validate import validate
 from data import CorpusError
 from ft import Exit, Fatal, InputError, RunDir, stop
+from gpt import ModelConfig, ModelError
 
 _NAMES = {
     *("run.dir", "run.init_from", "checkpoint.dir", "checkpoint.memory_dir", "launch.node"),
@@ -28,16 +32,28 @@ _NAMES = {
     *("data.path", "data.url", "data.sha256", "data.tokenizer", "data.cache_dir", "data.field"),
 }
 
-ConfigStore.instance().store(name="schema", node=Config)
+
+@dataclass
+class _Composed(Config):
+    """Which keys the model has is known only once `model.arch` is."""
+
+    model: dict[str, Any] = field(default_factory=lambda: asdict(ModelConfig()))  # type: ignore[assignment]
+
+
+ConfigStore.instance().store(name="schema", node=_Composed)
 
 
 def run(command: Callable[[Config], int]) -> int:
-    """Call `command` with the config that `sys.argv` describes, and return the exit status."""
+    """Call `command` with each config that `sys.argv` describes, and return the exit status."""
     logging.getLogger("data").setLevel(logging.INFO)
     logging.getLogger("data").handlers = [logging.StreamHandler()]
-    status = status_of(
-        lambda: command(config) if (config := parse(sys.argv[1:])) else Exit.FINISHED
-    )
+
+    def run_all() -> int:
+        if len(points := parse_all(sys.argv[1:])) > 1:
+            return sweep.run(points, lambda point: status_of(lambda: command(point)))
+        return command(points[0]) if points else Exit.FINISHED
+
+    status = status_of(run_all)
     if status == Exit.STOPPED:
         print("stopped; the same command carries on", file=sys.stderr)
     return status
@@ -47,39 +63,56 @@ def status_of(action: Callable[[], int]) -> int:
     try:
         with stop.interrupting():
             return action()
-    except (Fatal, CorpusError, OSError) as error:
+    except (Fatal, CorpusError, ModelError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         if isinstance(error, Fatal):
             return error.status
-        return Exit.BAD_INPUT if isinstance(error, CorpusError) else Exit.GAVE_UP
+        return Exit.GAVE_UP if isinstance(error, OSError) else Exit.BAD_INPUT
     except KeyboardInterrupt:
         return Exit.STOPPED
 
 
-def parse(arguments: Sequence[str]) -> Config | None:
-    """None if Hydra has answered the command itself, as it does for `--cfg job`."""
+def parse(arguments: Sequence[str]) -> Config:
+    if len(points := parse_all(arguments)) != 1:
+        raise InputError("this command takes overrides for one run, and none of Hydra's flags")
+    return points[0]
+
+
+def parse_all(arguments: Sequence[str]) -> list[Config]:
+    """One for each point of a sweep; none if Hydra has answered itself, as it does for `--cfg`."""
     composed: list[DictConfig] = []
+    overrides: list[Any] = []
 
     def collect(config: DictConfig) -> None:
         # Hydra's resolver works only in here. All else waits, as Hydra prints what is raised here.
-        with contextlib.suppress(OmegaConfBaseException):  # to_object raises it again
+        with contextlib.suppress(OmegaConfBaseException):  # to_container raises it again
             OmegaConf.resolve(config)
         composed.append(config)
+        overrides.append(OmegaConf.to_container(HydraConfig.get().overrides.task))  # unresolved
 
-    sys.argv[1:] = map(_quote_name, arguments)
+    sweeping = "-m" in arguments or "--multirun" in arguments
+    sys.argv[1:] = (_for_hydra(argument, sweeping) for argument in arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into exit status 1
     try:
         hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
-        if not composed:
-            return None
-        if len(composed) > 1:
-            raise InputError("--multirun is not supported: its points would resume one another")
-        # Merged with the schema once more, because `+typo=1` gets past it the first time.
-        config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed[0])))
+        points: list[Any] = [OmegaConf.to_container(c, throw_on_missing=True) for c in composed]
+        if len(points) > 1:
+            sweep.separate(points, overrides)
+        configs = []
+        for values, own in zip(points, overrides, strict=True):
+            origin.adopt(values, {override.partition("=")[0].lstrip("+") for override in own})
+            configs.append(_typed(values))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error)) from error
+    for config in configs:
+        validate(config)
+    return configs
+
+
+def _typed(values: Any) -> Config:
+    """Merged with the schema once more, which `+typo=1` and the model's keys have got past."""
+    config = OmegaConf.to_object(OmegaConf.merge(defaults_for(values), values))
     assert isinstance(config, Config)
-    validate(config)
     return config
 
 
@@ -92,25 +125,27 @@ def stored(run: RunDir) -> Config:
         return value.replace("${", r"\${") if isinstance(value, str) else value
 
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(Config, literal(run.first_config())))
+        return _typed(literal(run.first_config()))
     except OmegaConfBaseException as error:
         raise InputError(f"{run.config_file}: {_explain(error)}") from error
-    assert isinstance(config, Config)
-    return config
 
 
-def _quote_name(argument: str) -> str:
-    """Hydra would reject `~/café(1).txt`, and take the folder `2024_01` for the number 202401."""
+def _for_hydra(argument: str, sweeping: bool) -> str:
     key, _, value = argument.partition("=")
+    if key.startswith("model."):
+        return f"++{argument}"  # its architecture may have it, though its YAML does not
     if key.lstrip("+") not in _NAMES or value in ("", "null") or value[0] in "'\"" or "${" in value:
         return argument
-    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    # Hydra would reject `~/café(1).txt`, and take the folder `2024_01` for the number 202401.
+    names = value.split(",") if sweeping else [value]
+    return f"{key}={','.join(QuotedString(name, Quote.single).with_quotes() for name in names)}"
 
 
 def _explain(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
     if isinstance(error, OverrideParseException):
-        return f"cannot read {error.override!r}: write key=value, or \"key='value'\" for symbols"
+        typed = error.override.lstrip("+")
+        return f"cannot read {typed!r}: write key=value, or \"key='value'\" for symbols"
     if isinstance(error, MissingConfigException) and error.options:
         return f"there is no {error.missing_cfg_file}; choose from {', '.join(error.options)}"
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from configs.schema import Config
+from configs.schema import Config, defaults_for
 
 
 class Kind(Enum):
@@ -76,7 +76,9 @@ def workload(config: Config, processor: str) -> str:
 def stored_values(stored: dict[str, Any], kind: Kind) -> dict[str, Any]:
     """The values in a run's `config.yaml`. A key that was added since has its default."""
     flat = flatten(stored)
-    return {key: flat.get(key, default) for key, default in values(Config(), kind).items()}
+    return {
+        key: flat.get(key, default) for key, default in values(defaults_for(stored), kind).items()
+    }
 
 
 def differences(config: Config, other: Config) -> str:

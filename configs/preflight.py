@@ -1,15 +1,13 @@
 """Holding a launch against its run folder and its corpus, before any worker starts."""
 
-import re
 from dataclasses import asdict
 from typing import Any
 
 import data
-from configs import keys
+from configs import keys, origin
 from configs.keys import Kind
 from configs.schema import Config
-from ft import InputError, RunDir, environment
-from ft.checkpoint.manifest import Damaged
+from ft import InputError, RunDir, durable, environment
 from ft.checkpoint.storage import Storage
 from ft.timeline import Timeline
 
@@ -24,9 +22,11 @@ def check_fixed_keys(config: Config, run: RunDir) -> None:
 def check_corpus(config: Config, run: RunDir, corpus: data.Corpus, joining: bool) -> None:
     data.Stream(corpus, config.data, config.model.block_size, config.seed)  # is it large enough?
     if (config.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
+        unnamed = config.data.path if config.data.source == "tokens" else "byte"
         raise InputError(
-            f"model.vocab_size={config.model.vocab_size} is below the tokenizer's "
-            f"{corpus.vocab_size}; raise it, or set it to null"
+            f"model.vocab_size={config.model.vocab_size} is too small for the ids of "
+            f"{config.data.tokenizer or unnamed}, which go up to "
+            f"{corpus.vocab_size - 1}; raise it, or set it to null"
         )
     if not joining and not run.has_begun():
         return
@@ -99,10 +99,13 @@ def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: 
             )
         tokens = {"fingerprint": corpus.fingerprint, "tokens": corpus.tokens}
         facts = environment.describe(config.train.device)
+        if origin.tokenizer_file(run).exists() and not run.environment_file.exists():
+            raise InputError(f"run.dir={run.path} holds a tokenizer.json that is not a run's")
         facts["folder"] = str(run.path.resolve())
         if config.run.init_from:
-            facts["init_from"] = _locate(config.run.init_from, run)
+            facts["init_from"] = origin.pin(config, run, corpus)
         run.create(asdict(config), facts | {"data": tokens | {"folder": str(corpus.folder)}})
+        durable.write(origin.tokenizer_file(run), corpus.tokenizer().to_json().encode())
     if unfamiliar and config.checkpoint.dir:
         storage.claim(run.environment()["run_id"])
     count = config.train.global_batch // config.train.micro_batch
@@ -127,26 +130,6 @@ def _check_not_a_copys(storage: Storage, run: RunDir) -> None:
             f"{run.path} is a copy of {original.path}, which keeps its checkpoints in "
             f"{storage.root}. Copy those too, and point checkpoint.dir at the copy"
         )
-
-
-def _locate(source: str, run: RunDir) -> dict[str, Any]:
-    """Pin `run.init_from` to one checkpoint, as the run that it names may go on."""
-    try:
-        if folder := re.fullmatch(r"(.*/|)step-(\d{8,})/*", source):
-            storage = Storage(folder[1] or ".")
-            return {"root": storage.root, "step": storage.manifest(int(folder[2])).step}
-        if not (other := RunDir(source)).environment_file.exists():
-            raise Damaged(f"{source} is neither a run's folder nor a checkpoint's")
-        storage = Storage.last_used_by(other)
-        for entry in storage.survey(other, Timeline.read(other)):
-            if entry.problem:
-                raise Damaged(f"{entry.problem}; name an earlier checkpoint's folder")
-            if (reached := other.saved_step()) > entry.step:
-                run.warn(f"{source} got to step {reached}, but has stored only step {entry.step}")
-            return {"root": storage.root, "step": entry.step}
-        raise Damaged(f"{source} has no checkpoint in {storage.root}")
-    except (Damaged, OSError) as error:
-        raise InputError(f"run.init_from: {error}") from error
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:

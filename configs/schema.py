@@ -1,12 +1,14 @@
 """The config's keys, types and defaults. Each package defines its own part."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from data import DataConfig
 from ft import (
     CheckpointConfig,
     ElasticConfig,
     Fault,
+    InputError,
     LaunchConfig,
     OptimConfig,
     ParallelConfig,
@@ -14,13 +16,13 @@ from ft import (
     WatchdogConfig,
 )
 from ft.wandb_mirror import WandbConfig
-from gpt import GPTConfig
+from gpt import GPTConfig, ModelConfig, architectures
 
 
 @dataclass
 class RunConfig:
     dir: str = "runs/default"
-    init_from: str | None = None  # a run or one of its checkpoints, for the initial weights
+    init_from: str | None = None  # the initial weights: a run, one of its checkpoints, or hf:NAME
 
 
 @dataclass
@@ -43,7 +45,7 @@ class EvalConfig:
 class Config:
     seed: int = 0
     run: RunConfig = field(default_factory=RunConfig)
-    model: GPTConfig = field(default_factory=GPTConfig)
+    model: ModelConfig = field(default_factory=GPTConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -56,3 +58,11 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     inject: list[Fault] = field(default_factory=list)
+
+
+def defaults_for(values: dict[str, Any]) -> Config:
+    """The defaults, with the model keys of the architecture that these values name."""
+    arch, known = str(values.get("model", {}).get("arch", ModelConfig.arch)), architectures()
+    if arch not in known:
+        raise InputError(f"model.arch must be one of {', '.join(known)}, not {arch!r}")
+    return Config(model=known[arch]())

@@ -24,18 +24,21 @@ def start(cfg: Config, work: Work) -> ft.Exit:
     # torchrun's clock runs on through its restarts.
     began = time.time() if rank is None else psutil.Process(os.getppid()).create_time()
     deadline = began + (cfg.launch.time_limit or math.inf)
-    nodes = cfg.launch.node_range()[1]
+    least, nodes = cfg.launch.node_range()
     if rank is None:
         nproc = device.ranks(cfg.train.device, cfg.launch.nproc)
     elif nodes > 1:
         raise ft.InputError("launch.nnodes is for ftgpt's own launcher; give torchrun --nnodes")
     world_size = nproc * nodes if rank is None else int(os.environ["WORLD_SIZE"])
+    sizes = range(nproc * least, world_size + 1, nproc) if rank is None else ()
+    if problem := next(filter(None, map(cfg.parallel.problem, sizes)), None):
+        raise ft.InputError(problem)
     host = not rank  # a launcher, or rank 0 in its place: it writes the run folder and shows it
     with contextlib.ExitStack() as stack:
         if host:
             stack.enter_context(run.lock(shared=nodes > 1))
             stack.enter_context(console.show(run))
-            launcher.preload(["train"])
+            launcher.preload([work.__module__])
         preflight.check_fixed_keys(cfg, run)
         corpus = data.prepare(cfg.data, outputs=[run.path])
         with launcher.roll_call(cfg.launch, run, keys.common_to_all_nodes(cfg), stack) as first:

@@ -54,6 +54,9 @@ _RULES: dict[str, Rule] = {
     "model.vocab_size": _POSITIVE,
     "model.dropout": _BELOW_ONE,
     "data.source": _one_of("torch", "text", "hub", "tokens"),
+    "data.format": _one_of("auto", "text", "json", "csv", "parquet", "uint16", "uint32"),
+    "data.field": _NOT_EMPTY,
+    "data.tokenizer": _NOT_EMPTY,
     "data.sha256": ("64 hex digits", lambda value: bool(re.fullmatch("[0-9a-f]{64}", value))),
     "data.max_tokens": _POSITIVE,
     "data.val_fraction": _BELOW_ONE,
@@ -78,6 +81,7 @@ _RULES: dict[str, Rule] = {
     "eval.sample_tokens": _NOT_NEGATIVE,
     "parallel.zero": _one_of(2, 3),
     "parallel.reduce": _one_of("ordered", "native"),
+    "parallel.replicas": _POSITIVE,
     "parallel.min_unit_mb": _NOT_NEGATIVE,
     "parallel.precision": _one_of("auto", "bf16", "fp32"),
     "parallel.compile": _one_of("auto", True, False),
@@ -126,8 +130,9 @@ _RULES: dict[str, Rule] = {
 _READ_BY = {
     "path": ("text", "hub", "tokens"),
     **dict.fromkeys(["url", "sha256"], ("text",)),
-    **dict.fromkeys(["subset", "split", "field"], ("hub",)),
-    **dict.fromkeys(["tokenizer", "max_tokens"], ("text", "hub", "torch")),
+    **dict.fromkeys(["subset", "split"], ("hub",)),
+    "field": ("text", "hub"),
+    "max_tokens": ("text", "hub", "torch"),
 }
 
 
@@ -148,6 +153,10 @@ def _problems(config: Config) -> Iterator[str]:
         if values[whole] % values[part]:
             yield f"{whole}={values[whole]} must be a multiple of {part}={values[part]}"
 
+    yield from config.model.problems()
+    if problem := config.parallel.problem():
+        yield problem
+
     if config.launch.endpoint and config.launch.node_range()[1] == 1:
         yield "launch.endpoint is where several nodes meet, so it needs launch.nnodes"
 
@@ -159,6 +168,11 @@ def _problems(config: Config) -> Iterator[str]:
         if data.source not in sources and getattr(data, name) != getattr(DataConfig(), name):
             choices = " or ".join(f"data={source}" for source in sources[:2])
             yield f"data.{name} needs a source that reads it: add {choices}"
+    reader = "tokens" if data.format.startswith("uint") else "text"
+    if data.format != "auto" and data.source != reader:
+        yield f"data.format={data.format} needs data={reader}"
+    if data.source == "tokens" and data.tokenizer == "char":
+        yield "data.tokenizer=char takes its alphabet from text, and data=tokens has none"
     if data.source != "torch" and not data.path and not (data.source == "text" and data.url):
         yield f"data={data.source} needs data.path"
     if data.url and not data.path and not data.sha256:

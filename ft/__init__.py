@@ -13,9 +13,10 @@ from ft.checkpoint import (
     CheckpointConfig,
     Checkpointer,
     Parts,
+    Weights,
     find_checkpoint,
-    load_weights,
 )
+from ft.code import Code
 from ft.elastic import ElasticConfig
 from ft.errors import Exit, Fatal, InputError
 from ft.gradients import Gradients
@@ -35,6 +36,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointConfig",
     "Checkpointer",
+    "Code",
     "ElasticConfig",
     "Exit",
     "Fatal",
@@ -55,12 +57,12 @@ __all__ = [
     "StopRequest",
     "Stragglers",
     "WatchdogConfig",
+    "Weights",
     "find_checkpoint",
     "inference",
     "initialise",
     "launch",
     "learning_rate",
-    "load_weights",
     "seed_all",
     "shard",
 ]

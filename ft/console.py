@@ -102,8 +102,9 @@ class Console:
             case "initialise" if self._recent:
                 self._say(_resumed(row))
             case "initialise":
-                source = row["init_from"]
-                origin = " from step {step} in {root}".format(**source) if source else ""
+                source = row["init_from"] or {}
+                form = " from step {step} in {root}" if "root" in source else " from hf:{name}"
+                origin = form.format(**source) if source else ""
                 self._say(f"starting with {row['parameters']:,} parameters{origin}")
             case "straggler":
                 self._say(
@@ -192,7 +193,7 @@ class Console:
         parts = [f"step {row['step']}/{self._steps}", f"loss {row['loss']:.4f}"]
         if row.get("val_loss") is not None:
             parts.append(f"val {row['val_loss']:.4f}")
-        if len(self._recent) > 1:
+        if len(self._recent) > 1 and "tokens_per_s" in row:
             rate = statistics.median(r["tokens_per_s"] for r in self._recent)
             parts.append(f"{rate:,.0f} tok/s")
             if "mfu" in row:

@@ -58,7 +58,7 @@ class Gradients:
         self._model = model
         self._group = group
         self._ordered = config.reduce == "ordered"
-        self._zero = config.zero
+        self._zero, self._replicas = config.zero, config.replicas
         self._units = units(model)
         self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._weight = 0.0
@@ -94,9 +94,10 @@ class Gradients:
                     parameter.grad = None
             for fold in self._folds:
                 fold.senders = senders
-            if self._zero == 2:
-                for unit in self._units:
-                    unit.set_reshard_after_backward(round_ == len(share) - 1, recurse=False)
+            for unit in self._units:
+                last = round_ == len(share) - 1
+                unit.set_reshard_after_backward(last or self._zero == 3, recurse=False)
+                unit.set_requires_all_reduce(last or self._replicas == 1, recurse=False)
             yield number
         for fold in self._folds:
             fold.total = None

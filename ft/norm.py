@@ -17,8 +17,11 @@ _INFINITY_BITS = 0x7F800000
 
 
 @torch.no_grad()
-def global_norm(shards: Sequence[Tensor], whole_numels: Sequence[int]) -> float:
-    """The 2-norm of fp32 tensors, from each rank's shards and the sizes of the whole tensors."""
+def global_norm(shards: Sequence[Tensor], whole_numels: Sequence[int], copy: bool = False) -> float:
+    """The 2-norm of fp32 tensors, from each rank's shards and the sizes of the whole tensors.
+
+    Shards that are a `copy` of another rank's are not counted again.
+    """
     peaks = torch.stack([s.abs().max() if s.numel() else s.new_zeros(()) for s in shards]).cpu()
     # As integers, non-negative floats keep their order and NaN is the largest. A maximum of
     # floats may drop a NaN, depending on which rank holds it.
@@ -29,7 +32,7 @@ def global_norm(shards: Sequence[Tensor], whole_numels: Sequence[int]) -> float:
 
     shifts = [_shift(peak, n) for peak, n in zip(peaks.tolist(), whole_numels, strict=True)]
     sums = torch.stack([_sum_of_squares(s, k) for s, k in zip(shards, shifts, strict=True)]).cpu()
-    dist.all_reduce(sums)
+    dist.all_reduce(sums.zero_() if copy else sums)
     squares = (math.ldexp(total, -2 * k) for total, k in zip(sums.tolist(), shifts, strict=True))
     return math.sqrt(math.fsum(squares))
 

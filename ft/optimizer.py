@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ft.norm import global_norm
-from ft.sharding import local_rows
+from ft.sharding import local_rows, replicas_of
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Optimizer:
         self._clip = config.clip
         self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._shards = {name: local_rows(p) for name, p in self._parameters.items()}
+        self._is_copy = dist.get_rank() >= dist.get_world_size() // replicas_of(model.parameters())
         shards = self._shards.values()
         self._adamw = torch.optim.AdamW(
             [
@@ -78,7 +80,7 @@ class Optimizer:
         """The norm of the whole gradient. Every rank must call it, and gets the same bits."""
         gradients = self._gradients()
         numels = [self._parameters[name].numel() for name in gradients]
-        return global_norm(list(gradients.values()), numels)
+        return global_norm(list(gradients.values()), numels, self._is_copy)
 
     def step(self, lr: float, grad_norm: float) -> None:
         for name, gradient in self._gradients().items():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -13,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from ft import device
-from ft.group import Group
+from ft.errors import InputError
+from ft.group import TIMEOUT, Group
 from ft.rng import seed_all
 
 Initialiser = Callable[[str, Tensor], None]
@@ -23,10 +25,21 @@ Initialiser = Callable[[str, Tensor], None]
 class ParallelConfig:
     zero: int = 3  # 2 keeps the gathered weights for a whole step; 3 frees them after each use
     reduce: str = "ordered"  # or native: FSDP's own sum, whose bits depend on the number of ranks
+    replicas: int = 1  # HSDP: so many copies of the model, each sharded over adjacent ranks
     min_unit_mb: float = 4.0  # smaller blocks are gathered with the rest of the model, at once
     precision: str = "auto"  # of the forward and backward pass: bf16 or fp32
     compile: bool | str = "auto"
     activation_checkpointing: bool | str = "auto"
+
+    def problem(self, world_size: int | None = None) -> str | None:
+        if self.replicas > 1 and self.reduce == "ordered":
+            return (
+                f"parallel.replicas={self.replicas} sums in an order that depends on the ranks. "
+                "Add parallel.reduce=native, which keeps the bits only at one world size"
+            )
+        if world_size and world_size % self.replicas:
+            return f"parallel.replicas={self.replicas} does not divide the {world_size} ranks"
+        return None
 
 
 def shard(
@@ -47,7 +60,9 @@ def shard(
     if compiled == "auto":
         compiled = device.compile_pays(group.device)
 
-    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, group.device.type)  # type: ignore[arg-type]
+    if problem := config.problem(group.size):
+        raise InputError(problem)
+    mesh = _mesh(group.device.type, config.replicas)
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for block in blocks:
         if compiled:
@@ -64,6 +79,22 @@ def shard(
     model.to_empty(device=group.device)
 
 
+@functools.cache  # a rollback builds the model again, and must not leave groups behind
+def _mesh(device_type: str, replicas: int) -> DeviceMesh:
+    if replicas == 1:
+        return DeviceMesh.from_group(dist.group.WORLD, device_type)  # type: ignore[arg-type]
+    grid = torch.arange(dist.get_world_size()).view(replicas, -1)
+    # By hand, as init_device_mesh would give its groups a timeout that pre-empts the watchdog.
+    groups = [dist.new_subgroups_by_enumeration(g.tolist(), TIMEOUT)[0] for g in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("replica", "shard"))
+
+
+def replicas_of(tensors: Iterable[Tensor]) -> int:
+    """How many ranks hold each row of these sharded tensors."""
+    mesh = next((t.device_mesh for t in tensors if isinstance(t, DTensor)), None)
+    return mesh.size(0) if mesh and mesh.ndim > 1 else 1
+
+
 @torch.no_grad()
 def initialise(tensors: Iterable[tuple[str, Tensor]], fill: Initialiser, seed: int) -> None:
     """Fill each tensor whole, from its own seed, and keep this rank's rows.
@@ -77,7 +108,7 @@ def initialise(tensors: Iterable[tuple[str, Tensor]], fill: Initialiser, seed: i
         fill(name, whole)
         if isinstance(tensor, DTensor):
             mesh = tensor.device_mesh
-            rows = rows_of(len(whole), mesh.get_local_rank(), mesh.size())
+            rows = rows_of(len(whole), mesh.get_local_rank(mesh.ndim - 1), mesh.shape[-1])
             whole = whole[rows.start : rows.stop]
         local_rows(tensor).copy_(whole)
 

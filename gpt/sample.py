@@ -21,6 +21,9 @@ def generate(
     for _ in range(count):
         # A model may have more rows than the tokenizer has ids; those stand for no text.
         logits = model(tokens[None, -block_size:])[0, -1, :vocab_size]
-        choice = torch.multinomial((logits / temperature).softmax(0).cpu(), 1)
+        if temperature < 1e-6:
+            choice = logits.argmax(0, keepdim=True)
+        else:
+            choice = torch.multinomial((logits / temperature).softmax(0).cpu(), 1)
         tokens = torch.cat([tokens, choice.to(tokens.device)])
     return tokens[len(prompt) :].tolist()

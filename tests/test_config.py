@@ -7,6 +7,7 @@ from support import ROOT, inject
 
 import gpt
 from configs import Config, command_line, keys
+from ft import InputError
 
 
 @pytest.fixture
@@ -22,6 +23,36 @@ def test_the_yaml_defaults_are_the_schemas(parse):
     assert parse() == Config()
 
 
+def test_an_architecture_has_keys_of_its_own(parse):
+    assert parse("model=llama", "model.rope_theta=5e5").model.rope_theta == 500_000
+    assert parse("model.bias=false").model == gpt.GPTConfig(bias=False)
+    for overrides, message in {
+        "model=llama model.bias=false": "unknown key model.bias",
+        "model=llama model.n_kv_head=3": "n_head=4 must be a multiple of n_kv_head=3",
+        "model=llama model.n_embd=12": "must be even",
+        "model.arch=mamba": "must be one of gpt2, llama",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            parse(*overrides.split())
+
+
+def test_each_point_of_a_sweep_has_folders_named_for_its_values(monkeypatch, tmp_path):
+    def folders(*overrides):
+        monkeypatch.setattr(sys, "argv", ["train.py"])
+        points = command_line.parse_all(["-m", *overrides])
+        return [(point.run.dir, point.checkpoint.dir) for point in points]
+
+    monkeypatch.chdir(tmp_path)
+    assert folders("seed=1,2", "model.dropout=0.1", "checkpoint.dir=s3://b/") == [
+        (f"runs/default/seed={seed}", f"s3://b/seed={seed}") for seed in (1, 2)
+    ]
+    assert folders("seed=0,1,2")[1:] == folders("seed=1,2", "launch.nproc=3")
+    assert folders("seed=1,2", "run.dir=s${seed}") == [("s1", None), ("s2", None)]
+    assert folders("data=text", "data.path=../a,b")[0][0] == "runs/default/data.path=..%2Fa"
+    with pytest.raises(InputError, match="same point twice"):
+        folders("seed=1,1")
+
+
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda f: f.stem)
 def test_every_preset_is_valid(parse, file):
     path = ["data.path=somewhere"] if file.stem in ("text", "hub", "tokens") else []
@@ -31,11 +62,16 @@ def test_every_preset_is_valid(parse, file):
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("tiny", 834_432), ("gpt2", 124_439_808), ("gpt2_xl", 1_557_611_200)],
+    [
+        ("tiny", 834_432),
+        ("gpt2", 124_439_808),
+        ("gpt2_xl", 1_557_611_200),
+        ("llama_1b", 1_100_048_384),
+    ],
 )
 def test_model_presets_have_their_published_sizes(parse, name, parameters):
     with torch.device("meta"):
-        model = gpt.GPT(parse(f"model={name}").model, 257)
+        model = parse(f"model={name}").model.build(32_000 if "llama" in name else 257)
     assert sum(p.numel() for p in model.parameters()) == parameters
 
 
@@ -73,7 +109,14 @@ def test_only_these_keys_are_fixed():
         (["checkpoint.every=often"], "checkpoint.every must be a number of steps, or auto"),
         (["launch.nproc=0"], "launch.nproc must be"),
         (["data.path=null"], "data=text needs data.path"),
-        (["data.field=body"], "data.field needs a source that reads it: add data=hub"),
+        (["data.field=body"], "text.txt is plain text. Add data.format=json"),
+        (["data.split=dev"], "data.split needs a source that reads it: add data=hub"),
+        (["data.format=uint16"], "needs data=tokens"),
+        (["model.n_layr=3"], "unknown key model.n_layr; did you mean model.n_layer?"),
+        (["model.n_layer=many"], "model.n_layer: Value 'many'"),
+        (["parallel.replicas=3"], "Add parallel.reduce=native"),
+        (["parallel.replicas=2", "parallel.reduce=native"], "does not divide the 3 ranks"),
+        (["run.init_from=hf:/no/such/folder"], "there is no such folder"),
         (["launch.nnodes=3:2"], "launch.nnodes must be N, or MIN:MAX"),
         (["launch.endpoint=head"], "launch.endpoint must be HOST:PORT"),
         (["launch.endpoint=127.0.0.1:29400"], "it needs launch.nnodes"),
@@ -89,7 +132,7 @@ def test_only_these_keys_are_fixed():
         (["data.tokenizer=missing.json"], "there is no file missing.json"),
         (["data.val_fraction=0"], "needs eval.every=0"),
         (["model.block_size=5000"], "the corpus is too small"),
-        (["model.vocab_size=100"], "below the tokenizer's 257"),
+        (["model.vocab_size=100"], "the ids of byte, which go up to 256"),
         (["run.dir=/proc/run"], "cannot write to run.dir=/proc/run"),
         (["checkpoint.dir=/proc/run"], "cannot write to checkpoint.dir=/proc/run"),
         (["data.cache_dir=/proc/run"], "cannot write to data.cache_dir=/proc/run"),

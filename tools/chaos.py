@@ -48,8 +48,7 @@ class Trial:
         self.invocation = shlex.join(["ftgpt", "chaos", *flags, *overrides])
         given = {override.partition("=")[0].lstrip("+") for override in overrides}
         overrides = ["experiment=chaos"] * ("experiment" not in given) + list(overrides)
-        if not (cfg := command_line.parse(overrides)):
-            raise ft.InputError("ftgpt chaos takes overrides, and none of Hydra's flags")
+        cfg = command_line.parse(overrides)
         self.cfg, nproc = cfg, cfg.launch.nproc or 1
         environments = device.split_into_nodes(cfg.train.device, nproc, len(NODES))
         self.stage = _stage(cfg, nproc, len(environments))

@@ -9,15 +9,15 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import data
 import ft
 import train
-from configs import Config, command_line, preflight
+from configs import Config, command_line
 from ft import console, device, environment, jsonl, launcher
 from ft.checkpoint.storage import Storage
 from ft.timeline import Timeline
+from tools import trained
 
 COMPARED = ("loss", "grad_norm", "lr", "tokens")
 
@@ -110,7 +110,7 @@ def _replay(run: ft.RunDir, scratch: ft.RunDir, first: int, last: int | None, np
     last = reached if last is None else last
     if not 1 <= first <= last <= reached:
         raise ft.InputError(f"{run.path} has steps 1 to {reached}, so not {first} to {last}")
-    nproc, corpus = device.ranks(cfg.train.device, nproc), _corpus(cfg, run)
+    nproc, corpus = device.ranks(cfg.train.device, nproc), trained.corpus_of(run)
     for caveat in _caveats(
         cfg, run, {row["world_size"] for row in record.steps.values()} - {nproc}
     ):
@@ -133,19 +133,12 @@ def check(run: ft.RunDir, first: int = 1, last: int | None = None, nproc: int = 
         return _replay(run, ft.RunDir(folder), first, last, nproc)
 
 
-def _corpus(cfg: Config, run: ft.RunDir) -> data.Corpus:
-    """The prepared tokens if they are still there, since the text's path may be a relative one."""
-    folder = run.environment()["data"]["folder"]
-    prepared = data.DataConfig(source="tokens", path=folder)
-    corpus = data.prepare(prepared if Path(folder).is_dir() else cfg.data, outputs=[run.path])
-    preflight.check_corpus(cfg, run, corpus, joining=True)
-    return corpus
-
-
 def _caveats(cfg: Config, run: ft.RunDir, other_sizes: set[int]) -> Iterator[str]:
     stacks = [row["stack"] for row in (run.environment(), *run.events("stack_changed"))]
     if any(stack != environment.describe(cfg.train.device)["stack"] for stack in stacks):
         yield "the run had other software or another processor"
+    if train.CODE.changes(run) or run.events("code_changed"):
+        yield "the run had other code"
     settings = json.dumps([row.get("settings") for row in Timeline.read(run).decisions])
     if other_sizes and (cfg.parallel.reduce == "native" or '"native"' in settings):
         yield f"the run had parallel.reduce=native on {max(other_sizes)} ranks (see --nproc)"

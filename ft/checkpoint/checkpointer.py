@@ -303,6 +303,7 @@ class Checkpointer:
                 step=label.step,
                 decisions=label.decisions,
                 values=label.values,
+                replicas=label.replicas,
                 files=[ShardFile(**file) for file in files],
                 run_id=self._run_id,
                 tensors=self._camera.tensors,

@@ -5,7 +5,7 @@ Each is written after the bytes that it describes, and carries a checksum of its
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import xxhash
@@ -49,6 +49,7 @@ class _Record:
     decisions: list[dict[str, Any]]  # those that the state embodies
     values: dict[str, Any]  # the state that is not tensors
     files: list[ShardFile]
+    replicas: int = field(default=1, kw_only=True)  # only the first one's files hold rows
 
     def to_json(self) -> str:
         body = {"format": FORMAT, **vars(self), "files": [vars(file) for file in self.files]}

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ft.checkpoint import shards
 from ft.group import Group
-from ft.sharding import local_rows, rows_of
+from ft.sharding import local_rows, replicas_of, rows_of
 
 Pieces = dict[int, list[tuple[str, slice]]]
 
@@ -37,23 +37,26 @@ def load(
     holders: Sequence[int],
     held: Mapping[int, shards.Buffer],
     group: Group,
+    old_replicas: int = 1,
 ) -> None:
     """Fill `tensors`. `holders` has each old shard's rank, and `held` the shards that are ours."""
     tensors = {name: tensor for name, tensor in sorted(tensors.items()) if tensor.numel()}
     local = {name: local_rows(tensor) for name, tensor in tensors.items()}
     lengths = {name: len(tensor) for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
+    before, now = len(holders) // old_replicas, group.size // replicas_of(tensors.values())
     views = {old: shards.views(content) for old, content in held.items()}
 
     # Every receive is posted before any send, so that no two ranks wait for each other.
     arriving = []
-    wanted = overlaps(lengths, group.rank, group.size, len(holders))
+    wanted = overlaps(lengths, group.rank % now, now, before)
     for old, pieces in wanted.items():
         if holders[old] != group.rank:
             targets = list(_cut(local, pieces))
             message = torch.empty(sum(t.nbytes for t in targets), dtype=torch.uint8)
             arriving.append((dist.irecv(message, holders[old], tag=old), message, targets))
     for old, view in views.items():
-        for new, pieces in overlaps(lengths, old, len(holders), group.size).items():
+        parts = overlaps(lengths, old, before, now)
+        for new, pieces in ((n, parts[n % now]) for n in range(group.size) if n % now in parts):
             if new == group.rank:
                 for target, rows in zip(_cut(local, wanted[old]), _cut(view, pieces), strict=True):
                     target.copy_(rows)

@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from ft.checkpoint import reshard
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.manifest import Damaged, Label, Manifest, checksum
@@ -49,13 +47,13 @@ class Checkpoint:
         }
         state, what = State(parts), f"the checkpoint of step {self.step}"
         if isinstance(self.record, Manifest):
-            _check_fit(self.record.tensors, state.describe(), what)
+            check_fit(self.record.tensors, state.describe(), what)
         elif self.record.layout != checksum(state.describe()):
             raise InputError(f"{what} does not fit this model: it has other tensors")
-        _check_fit(
+        check_fit(
             dict.fromkeys(self.record.values, "set"), dict.fromkeys(state.values, "set"), what
         )
-        reshard.load(state.tensors, self.holders, self.held, group)
+        reshard.load(state.tensors, self.holders, self.held, group, self.record.replicas)
         state.apply(self.record.values)
         self.held.clear()
 
@@ -88,7 +86,7 @@ def find_checkpoint(
     for step, text, problem in (entry for entry in later if entry[0] <= at_most):
         if problem:
             problems.append(problem)
-        elif stored := _open_stored(Manifest.from_json(text), storage, group, problems):
+        elif stored := open_stored(Manifest.from_json(text), storage, group, problems):
             found = stored
             break
         damaged.add(step)
@@ -180,7 +178,7 @@ def _open_snapshot(
     return found
 
 
-def _open_stored(
+def open_stored(
     manifest: Manifest, storage: Storage, group: Group, problems: list[str]
 ) -> Checkpoint | None:
     count = len(manifest.files)
@@ -211,25 +209,7 @@ def _read_mine(
     return [shard for shard, _ in failed]
 
 
-def load_weights(model: nn.Module, root: str, step: int, group: Group) -> None:
-    """Give `model` the weights in another run's checkpoint."""
-    storage, state = Storage(root), State({"model": model})
-
-    def read_manifest() -> str:
-        try:
-            return storage.manifest(step).to_json()
-        except Damaged as error:
-            raise InputError(f"run.init_from: {error}") from error
-
-    manifest, problems = Manifest.from_json(group.lead(read_manifest)), list[str]()
-    weights = {name: t for name, t in manifest.tensors.items() if name.startswith("model.")}
-    _check_fit(weights, state.describe(), f"run.init_from: {storage.where(step)}")
-    if not (found := _open_stored(manifest, storage, group, problems)):
-        raise InputError(f"run.init_from: {'; '.join(problems)}")
-    reshard.load(state.tensors, found.holders, found.held, group)
-
-
-def _check_fit(saved: Mapping[str, Any], wanted: Mapping[str, Any], what: str) -> None:
+def check_fit(saved: Mapping[str, Any], wanted: Mapping[str, Any], what: str) -> None:
     for name in sorted({*saved, *wanted}):
         if saved.get(name) != wanted.get(name):
             raise InputError(

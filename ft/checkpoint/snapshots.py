@@ -1,6 +1,5 @@
 """Copying a rank's state into one of its slots, on a thread, while training goes on."""
 
-import json
 import mmap
 import threading
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from ft.checkpoint.state import Description, Parts, State
 from ft.errors import InputError
 from ft.group import Group
 from ft.inject import Injector
+from ft.sharding import replicas_of
 from ft.timeline import Generation
 
 
@@ -39,9 +39,12 @@ class Camera:
         self._generation = generation
         self._group = group
         self._faults = faults
-        self.tensors: Description = State(parts).describe()
+        self.tensors: Description = (state := State(parts)).describe()
+        self._replicas = replicas_of(state.tensors.values())
         self._layout = checksum(self.tensors)
-        self._header, self.size = shards.lay_out(self.tensors, group.rank, group.size)
+        # Among so few shards, the ranks of further replicas get no rows, and their files are empty.
+        count = group.size // self._replicas
+        self._header, self.size = shards.lay_out(self.tensors, group.rank, count)
         self._views: dict[Slot, tuple[mmap.mmap, dict[str, Tensor]]] = {}
         self._copier = device.Copier(group.device)
 
@@ -58,7 +61,7 @@ class Camera:
                 for name, tensor in state.tensors.items()
                 if isinstance(tensor, DTensor) or self._group.rank == 0
             }
-        values, ready = json.loads(json.dumps(state.values)), self._copier.mark()
+        values, ready = state.frozen_values(), self._copier.mark()
 
         def take() -> str | None:
             try:
@@ -79,6 +82,7 @@ class Camera:
                 rank=self._group.rank,
                 world_size=self._group.size,
                 layout=self._layout,
+                replicas=self._replicas,
             )
             slot.seal(snapshot.label.to_json())
             return slot.problem

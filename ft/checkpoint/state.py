@@ -1,10 +1,13 @@
 """Splitting `state_dict`s into tensors, which go into shard files, and the rest, which is JSON."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+from ft.errors import InputError
 
 
 class Stateful(Protocol):
@@ -58,6 +61,20 @@ class State:
             }
             for name, tensor in self.tensors.items()
         }
+
+    def frozen_values(self) -> dict[str, Any]:
+        """A copy of the values. Refuses one that a restore would hand back as something else."""
+        frozen = {}
+        for name, value in self.values.items():
+            try:
+                frozen[name] = json.loads(json.dumps(value))
+                if frozen[name] != value and repr(frozen[name]) != repr(
+                    value
+                ):  # NaN equals nothing
+                    raise ValueError("JSON has no tuples, and only strings for keys")
+            except (TypeError, ValueError) as error:
+                raise InputError(f"cannot save {name}, as a tensor or as JSON: {error}") from error
+        return frozen
 
     def apply(self, values: Mapping[str, Any]) -> None:
         """Hand the parts these values, and the tensors, which the caller has filled in place."""

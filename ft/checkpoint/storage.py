@@ -49,7 +49,9 @@ class Storage:
     @classmethod
     def last_used_by(cls, run: RunDir) -> Self:
         saves = run.disk_saves()
-        folder = saves[-1].get("dir") if saves else run.first_config()["checkpoint"]["dir"]
+        folder = (
+            saves[-1].get("dir") if saves else run.first_config().get("checkpoint", {}).get("dir")
+        )
         return cls.of(CheckpointConfig(dir=folder), run)
 
     def where(self, step: int, name: str = "") -> str:

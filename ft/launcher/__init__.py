@@ -6,9 +6,17 @@ When one ends:  verdict names the culprit, and says who goes on
 """
 
 from ft.launcher.agent import launch
-from ft.launcher.child import preload
+from ft.launcher.child import preload, run_as_module
 from ft.launcher.config import LaunchConfig
 from ft.launcher.roll_call import roll_call
 from ft.launcher.worker import exit_at_once, torchrun_rank
 
-__all__ = ["LaunchConfig", "exit_at_once", "launch", "preload", "roll_call", "torchrun_rank"]
+__all__ = [
+    "LaunchConfig",
+    "exit_at_once",
+    "launch",
+    "preload",
+    "roll_call",
+    "run_as_module",
+    "torchrun_rank",
+]

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import ctypes
 import fcntl
+import importlib
 import json
 import multiprocessing
 import os
@@ -45,6 +46,15 @@ def _end_fork_servers() -> None:
 
 def preload(modules: Sequence[str]) -> None:
     multiprocessing.set_forkserver_preload([*PRELOAD, *modules])
+
+
+def run_as_module(script: str) -> Any:
+    """Import the running script by its name, for the fork server to preload.
+
+    Otherwise multiprocessing has each new worker read the script again, as it is by then.
+    """
+    vars(sys.modules["__main__"]).update(__file__=None, __spec__=None)
+    return importlib.import_module(Path(script).stem)
 
 
 def warm_up() -> None:

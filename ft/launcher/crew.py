@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ft import stop
-from ft.launcher import worker
+from ft.errors import Exit
+from ft.launcher import out_of_memory, worker
 from ft.launcher.child import Child, send
 from ft.launcher.verdict import Sign
 from ft.pulse import Order, Page
@@ -52,6 +53,7 @@ class Crew:
         self._signals, theirs = multiprocessing.Pipe(duplex=False)
         self._ranks: dict[int, _Rank] = {}
         self._keep_open = theirs
+        self._oom_kills = out_of_memory.kills()
         for rank, env in environments.items():
             page, log = RawValue(Page), run.log_file(f"rank-{rank}")
             page.order = order
@@ -70,14 +72,19 @@ class Crew:
 
     def listen(self, timeout_s: float) -> None:
         """Wait for news. A worker's death ends the wait at once."""
-        live = {rank.child.connection: rank for rank in self._ranks.values() if not rank.dead}
+        live = [rank.child.connection for rank in self._ranks.values() if not rank.dead]
         ready = wait([self._signals, *live], timeout_s)
         if self._signals in ready:
             numbers = os.read(self._signals.fileno(), 4096)
             self.signalled |= any(number in stop.SIGNALS for number in numbers)
-        for rank in (rank for connection, rank in live.items() if connection in ready):
+        for number, rank in self._ranks.items():
+            if rank.child.connection not in ready:
+                continue
             if (message := rank.child.receive()) is None:
                 rank.dead = True
+                if not rank.report and out_of_memory.kills() > self._oom_kills:
+                    refusal = f"the kernel killed rank {number} for memory. {out_of_memory.ADVICE}"
+                    rank.report = {"status": Exit.BAD_INPUT, "refusal": refusal}
             elif "evidence" in message:
                 rank.evidence = Evidence(**message["evidence"])
             else:

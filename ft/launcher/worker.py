@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from ft import pulse
-from ft.errors import Fatal
+from ft.errors import Exit, Fatal
+from ft.launcher import out_of_memory
 from ft.launcher.child import send
 from ft.watchdog.evidence import Evidence
 
@@ -66,6 +67,9 @@ def _run(work: Callable[..., int], args: Sequence[Any]) -> dict[str, Any]:
     except Exception as error:
         traceback.print_exc()
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if out_of_memory.caused(error):
+            problem = f"rank {os.environ['RANK']} ran out of memory ({summary[:300]})"
+            return {"status": Exit.BAD_INPUT, "refusal": f"{problem}. {out_of_memory.ADVICE}"}
         # gloo raises a bare RuntimeError, which only its text tells from the model's own.
         in_collective = isinstance(error, dist.DistError) or "gloo" in summary.lower()
         return {"error": summary[:200], "in_collective": in_collective}

@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +27,14 @@ class Evidence:
         records = _flight_recorder()
         entered, waiting_in = 0, None
         for record in records.values():
-            # Group 0 is training's. `state` is no guide: on gloo it stays "scheduled".
-            entries = [entry for entry in record.get("entries", []) if entry["pg_id"] == 0]
-            entered += max((entry["collective_seq_id"] for entry in entries), default=0)
+            # The peer tier sends and receives on a thread. `state` is no guide: on gloo it stays
+            # "scheduled".
+            entries = [
+                entry
+                for entry in record.get("entries", [])
+                if entry["pg_id"] == 0 or not re.search("send|recv", entry["profiling_name"])
+            ]
+            entered += sum({e["pg_id"]: e["collective_seq_id"] for e in entries}.values())
             pending = (entry["profiling_name"] for entry in entries if not entry["retired"])
             waiting_in = waiting_in or next(pending, None)
         return cls(stacks, records, entered, waiting_in)

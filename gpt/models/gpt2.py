@@ -1,22 +1,47 @@
 """GPT-2's architecture, with the parameter names of the published weights."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpt.base import Model, ModelConfig, Weights, require
+
+_TRANSPOSED_ON_HUB = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
+
 
 @dataclass
-class GPTConfig:
-    n_layer: int = 4
-    n_head: int = 4
-    n_embd: int = 128
-    block_size: int = 64
-    vocab_size: int | None = None  # rows of the embedding; by default, as many as the tokenizer has
-    dropout: float = 0.0
+class GPTConfig(ModelConfig):
+    arch: str = "gpt2"
     bias: bool = True
+
+    def build(self, vocab_size: int) -> Model:
+        return GPT(self, vocab_size)
+
+    def to_hub(self, vocab_size: int) -> dict[str, Any]:
+        return {
+            "architectures": ["GPT2LMHeadModel"],
+            **{key: getattr(self, key) for key in ("n_layer", "n_head", "n_embd")},
+            "n_positions": self.block_size,
+            "vocab_size": self.vocab_size or vocab_size,
+            "activation_function": "gelu_new",
+            **dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], self.dropout),
+        }
+
+    @classmethod
+    def from_hub(cls, published: Mapping[str, Any]) -> Self:
+        require(published, "activation_function", "gelu_new", "gelu_pytorch_tanh")
+        require(published, "n_inner", 4 * published["n_embd"])
+        require(published, "layer_norm_epsilon", 1e-5)
+        require(published, "scale_attn_by_inverse_layer_idx", False)
+        for key in "scale_attn_weights", "tie_word_embeddings":
+            require(published, key, True)
+        shape = {key: published[key] for key in ("n_layer", "n_head", "n_embd", "vocab_size")}
+        return cls(**shape, block_size=published["n_positions"])
 
 
 class Attention(nn.Module):
@@ -61,7 +86,7 @@ class Block(nn.Module):
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
-class GPT(nn.Module):
+class GPT(Model):
     def __init__(self, config: GPTConfig, vocab_size: int) -> None:
         super().__init__()
         self.config = config
@@ -71,20 +96,18 @@ class GPT(nn.Module):
         self.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd, bias=config.bias)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        """Return the mean loss per token if `targets` are given, and otherwise the logits."""
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.h)
+
+    def logits(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(tokens.size(1), device=tokens.device)
         x = self.drop(self.wte(tokens) + self.wpe(positions))
         for block in self.h:
             x = block(x)
         # The head is the embedding itself. With no second name for it, nothing can untie them.
-        logits = F.linear(self.ln_f(x), self.wte.weight).float()
-        if targets is None:
-            return logits
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return F.linear(self.ln_f(x), self.wte.weight)
 
     def init_tensor(self, name: str, tensor: Tensor) -> None:
-        """Fill one whole parameter with its initial value, using torch's global generator."""
         if name.endswith(".bias"):
             tensor.zero_()
         elif tensor.dim() == 1:  # a LayerNorm's gain
@@ -94,12 +117,19 @@ class GPT(nn.Module):
         else:
             tensor.normal_(std=0.02)
 
-    def flops_per_token(self) -> int:
-        """Forward and backward: 6 per weight in a matrix product, plus attention's own."""
-        c = self.config
-        weights = 12 * c.n_layer * c.n_embd**2 + self.wte.num_embeddings * c.n_embd
-        return 6 * weights + 12 * c.n_layer * c.n_embd * c.block_size
+    def weights_to_hub(self) -> Weights:
+        weights = {}
+        for name, tensor in self.state_dict().items():
+            weights[f"transformer.{name}"] = (
+                tensor.T if name.endswith(_TRANSPOSED_ON_HUB) else tensor
+            )
+            if name.endswith(".weight") and not name.startswith(("wte", "wpe")):
+                bias = f"transformer.{name.removesuffix('weight')}bias"
+                weights.setdefault(bias, tensor.new_zeros(len(tensor)))  # theirs always has them
+        return weights
 
-    def activations_per_token(self) -> int:
-        """Roughly how many values the blocks keep for the backward pass."""
-        return 17 * self.config.n_layer * self.config.n_embd
+    def weight_from_hub(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        tensor = read(f"transformer.{name}")
+        if name == "wpe.weight":
+            return tensor[: self.config.block_size]
+        return tensor.T if name.endswith(_TRANSPOSED_ON_HUB) else tensor

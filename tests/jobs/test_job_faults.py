@@ -4,7 +4,7 @@ import ipaddress
 import signal
 
 import psutil
-from support import FTGPT, TORCHRUN, TRAIN, field, inject, private_namespace
+from support import TORCHRUN, TRAIN, field, inject, private_namespace
 
 from ft import harness
 
@@ -79,11 +79,3 @@ def test_a_default_run_sends_nothing_beyond_loopback(start):
         assert job.wait() == 0, job.output()
         names, values = (s.split() for s in job.output().splitlines() if s.startswith("Ip:"))
     assert values[names.index("OutNoRoutes")] == "0"
-
-
-def test_the_ftgpt_command_ignores_modules_in_the_current_folder(start, reference, tmp_path):
-    for name in "train.py", "data.py", "ft.py":
-        (tmp_path / name).write_text("raise SystemExit('the wrong module')")
-    with start(command=[FTGPT, "train"], cwd=tmp_path) as job:
-        assert job.wait() == 0, job.output()
-    assert harness.first_difference(reference, job.run.path) is None

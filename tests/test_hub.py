@@ -1,0 +1,112 @@
+"""Both architectures, to and from `transformers`."""
+
+import json
+
+import pytest
+import torch
+
+import gpt
+from data.tokenizer import ByteTokenizer, CharTokenizer
+from gpt.models.llama import LlamaConfig
+
+TOKENS = torch.arange(22).view(2, 11) * 11
+
+
+def randomised(model):
+    """Large, and with no gain at one or bias at zero, so that no mistake can hide."""
+    torch.manual_seed(0)
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.normal_(std=0.3)
+    return model.eval()
+
+
+def imported(folder, **changes):
+    published = gpt.Pretrained(str(folder))
+    vars(config := published.config()).update(changes)
+    model = config.build(0).requires_grad_(False).eval()
+    fill = published.initialiser(model)
+    for name, parameter in model.named_parameters():
+        fill(name, parameter)
+    return model
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        gpt.GPTConfig(2, 2, 24, 11),
+        gpt.GPTConfig(2, 2, 24, 11, vocab_size=300, bias=False),
+        LlamaConfig(2, 4, 24, 11, n_kv_head=2, rope_theta=500.0, norm_eps=1e-2),
+        LlamaConfig(2, 4, 24, 11, tied=True),
+    ],
+)
+def test_an_export_gives_the_same_logits_and_comes_back(transformers, tmp_path, config):
+    ours = randomised(config.build(257))
+    gpt.export(ours, 257, None, 256, tmp_path)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    assert not any(report.values())
+    assert (theirs(TOKENS).logits - ours(TOKENS)).abs().max() < 1e-4
+    assert (imported(tmp_path)(TOKENS) - ours(TOKENS)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", {}),
+        ("llama", {"num_key_value_heads": 2, "intermediate_size": 40, "rope_theta": 77.0}),
+        ("llama", {"intermediate_size": 40, "tie_word_embeddings": True}),
+    ],
+)
+def test_an_import_gives_the_same_logits(transformers, tmp_path, kind, settings):
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 24}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=257, **shape, **settings)
+    theirs = randomised(transformers.AutoModelForCausalLM.from_config(config))
+    theirs.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert (imported(tmp_path, block_size=11)(TOKENS) - theirs(TOKENS).logits).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("config", [gpt.GPTConfig(1, 1, 8), LlamaConfig(1, 1, 8)])
+@pytest.mark.parametrize("kind", ["byte", "char"])
+def test_an_exported_tokenizer_gives_the_same_ids(transformers, tmp_path, config, kind):
+    text = " a  b , don't\n\t" + "".join(map(chr, range(0x180))) + "日本語 🙂 "
+    ours = ByteTokenizer() if kind == "byte" else CharTokenizer({*text})
+    model = config.build(ours.vocab_size)
+    gpt.export(model, ours.vocab_size, ours.to_hub(), ours.end_of_text, tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (ids := theirs(text).input_ids) == ours.encode([text])[0].tolist()
+    assert theirs.decode(ids) == text
+    assert (theirs.eos_token_id, len(theirs)) == (ours.end_of_text, ours.vocab_size)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "message"),
+    [
+        (gpt.GPTConfig(1, 1, 8), {"activation_function": "relu"}, "activation_function='relu'"),
+        (gpt.GPTConfig(1, 1, 8), {"model_type": "bert"}, "it is a bert"),
+        (gpt.GPTConfig(1, 1, 8), {"n_layer": 2}, r"no tensor h\.1"),
+        (gpt.GPTConfig(1, 1, 8), {"n_embd": 4}, r"is \[9, 8\], and here \[9, 4\]"),
+        (LlamaConfig(1, 1, 8), {"rope_scaling": {"rope_type": "llama3"}}, "rope_type='llama3'"),
+        (LlamaConfig(1, 1, 8), {"attention_bias": True}, "attention_bias"),
+    ],
+)
+def test_a_model_that_ours_cannot_be_is_refused(tmp_path, config, changes, message):
+    gpt.export(config.build(9), 9, None, 8, tmp_path)
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(gpt.ModelError, match=message):
+        imported(tmp_path)
+
+
+def test_pickled_weights_are_never_loaded(tmp_path):
+    gpt.export(gpt.GPTConfig(1, 1, 8).build(9), 9, None, 8, tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(gpt.ModelError, match=r"no model\.safetensors; ftgpt loads no pickled"):
+        imported(tmp_path)
