@@ -12,6 +12,7 @@ import torch
 from ft.errors import InputError
 
 CPU_RANKS = 2
+_MKL_FUNCTIONS = "acos asin atan cos erf erfc erfinv exp log log10 log2 sin sqrt tan tanh trunc"
 
 # Dense bf16 TFLOP/s, for MFU. The first name that the device's name contains wins.
 _PEAK_TFLOPS = {
@@ -64,6 +65,10 @@ def claim(device_type: str, local_rank: int) -> torch.device:
         # spins. Batch threads do not preempt, which cuts a small collective's time to a third.
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # MKL picks each of these kernels at its first call. If two threads make that call at once,
+        # one may get a cruder kernel (pytorch/pytorch#188792), and every restart has a first call.
+        for name in _MKL_FUNCTIONS.split():
+            getattr(torch.ones(1), name)()
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
