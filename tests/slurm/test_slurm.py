@@ -53,11 +53,9 @@ def until(condition, what):
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
     assert all(map(shutil.which, ["slurmctld", "slurmd", "munged"])), "install slurm-wlm"
-    assert "lo" in (up := psutil.net_if_stats()) and not any(s.isup for s in up.values()), (
-        "Slurm listens on every interface, so run this by `make test-slurm`"
-    )
+    assert [*psutil.net_if_stats()] == ["lo"], "Slurm listens everywhere; use `make test-slurm`"
     slurm("ip", "link", "set", "lo", "up")
-    slurm("ip", "address", "add", "127.0.0.2/8", "dev", "lo")  # or getaddrinfo finds no IPv4
+    slurm("ip", "address", "replace", "127.0.0.2/8", "dev", "lo")  # or getaddrinfo finds no IPv4
     host = socket.gethostname().partition(".")[0]
     (tmp_path / "slurm.conf").write_text(CONFIG.format(host=host, dir=tmp_path))
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
