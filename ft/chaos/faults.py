@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from ft import jsonl
 from ft.chaos.fleet import Fleet
 from ft.checkpoint.storage import Storage
 from ft.errors import Exit
@@ -35,10 +36,14 @@ class Hit:
 
 
 def _fire(fleet: Fleet, *faults: Fault, failures: int = 1) -> Hit:
+    def fired() -> list[jsonl.Row]:
+        return [
+            row for row in fleet.events("inject") if row["kind"] != "bad_batch"
+        ]  # not armed here
+
     fleet.arm(*faults)
-    fleet.run_until(lambda: len(fleet.events("inject")) >= len(faults))
-    fired = fleet.events("inject")
-    return Hit(" and ".join(f"rank {row['rank']}" for row in fired), failures, fired[0]["time"])
+    fleet.run_until(lambda: len(fired()) >= len(faults))
+    return Hit(" and ".join(f"rank {row['rank']}" for row in fired()), failures, fired()[0]["time"])
 
 
 def _any_rank(fleet: Fleet, rng: random.Random) -> int:

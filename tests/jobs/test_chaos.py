@@ -38,6 +38,8 @@ def test_faults_in_ranks_nodes_and_files(trial, tmp_path):
     kinds = "kill-flush,kill-restore,kill-rollback,bitflip,damaged-peer,missing-disk,lose-node"
     output = trial("--seed", 1, "--faults", 7, "--kinds", kinds)
     assert "PASSED: after 7 faults" in output
+    assert "more failures than it explains" not in output
+    assert " disk " in rows(output)["kill-rollback"]
     assert " disk " in rows(output)["missing-disk"]
     assert " peer " in rows(output)["lose-node"]
     repeat = shlex.split(output.rpartition("To repeat this schedule: ")[2])
