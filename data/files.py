@@ -98,7 +98,7 @@ def encoding_of(file: Path) -> str:
             return encoding
     if b"\0" in start:
         raise CorpusError(
-            f"{file} is binary, or UTF-16 without a byte-order mark. "
+            f"{file} has a NUL byte, so it is binary, or UTF-16 without a byte-order mark. "
             f"{LEAVE_OUT}; if it holds tokens, use data=tokens"
         )
     return "utf-8-sig"

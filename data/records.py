@@ -212,7 +212,9 @@ def read_csv(file: Path, field: str) -> Iterator[str]:
             line = index + 1
             column, line, chars = _column(names, field), line + 1, 0
             rest = bounded(itertools.chain(top[index + 1 :], lines))
-            for row in (reader := csv.reader(rest, delimiter=separator, strict=True)):
+            spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+            reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
+            for row in reader:
                 if row != names and "".join(row).strip():  # joined files repeat their header
                     if len(row) < len(names) or any(row[len(names) :]):
                         raise _Bad(

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import tracemalloc
 
 import pyarrow
@@ -48,7 +49,8 @@ FORMS = {
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
     "tabs.tsv": table(delimiter="\t"),
     "pipes.csv": table(delimiter="|", quoting=csv.QUOTE_ALL),
-    "header.csv": table(("ID", " Text ")),
+    "header.csv": table(("ID", "Text ")),
+    "spaced.csv": re.sub(r'^("?(id|\d)"?),', r"\1, ", table(), flags=re.MULTILINE),
     "title.csv": 'Export of "2024, all text;\n,\n\n' + table() + "\n,\n9,\n",
     "one-column.csv": table(["text"], [[text] for text in TEXTS], delimiter=";"),
     "joined.csv": table().replace("\n1,", "\nid,text\n1,"),
