@@ -248,7 +248,10 @@ def main() -> int:
     def start() -> int:
         return command_line.run(lambda cfg: startup.start(cfg, work))
 
-    return start() if launcher.torchrun_rank() is None else launcher.exit_at_once(start)
+    if launcher.torchrun_rank() is not None:
+        launcher.exit_at_once(start)
+    launcher.fork_now()
+    return start()
 
 
 if __name__ == "__main__":

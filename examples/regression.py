@@ -66,6 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=1000)
     given = parser.parse_args()
+    ft.launcher.fork_now()
     with (run := given.run).lock(), console.show(run):
         run.create(config={}, environment={})
         status = ft.launch(ft.LaunchConfig(), given.ranks, run, work, str(run.path), given.steps)

@@ -16,6 +16,7 @@ from tools import cli
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 launcher.preload(["train", "pytest"])
+launcher.fork_now = lambda: None  # a copy of pytest would keep one test's patches for the rest
 # Under nohup the jobs would inherit a deaf ear for SIGHUP. A handler they do not inherit.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)

@@ -4,11 +4,9 @@ They are forked from a server that has already imported torch, which is most of 
 would otherwise cost.
 """
 
-import atexit
 import contextlib
 import ctypes
 import fcntl
-import importlib
 import json
 import multiprocessing
 import os
@@ -16,45 +14,17 @@ import signal
 import socket
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing import forkserver, resource_tracker
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from ft import stop
+from ft.launcher import fork_server
 
-# The first optimizer, and the switch to deterministic kernels, would import these in each worker.
-PRELOAD = ("ft", "torch._dynamo", "torch._inductor.config")
 _NEWS_S = 2  # for the rest of a message, or for an exit status
 _EXIT_TIMEOUT_S = 30  # a process that is stuck in a driver outlasts even SIGKILL
-
-
-_fork_servers: set[psutil.Process] = set()
-
-
-@atexit.register
-def _end_fork_servers() -> None:
-    """Left to notice our exit, one would outlive us by the second that unloading torch takes."""
-    for server in _fork_servers:
-        with contextlib.suppress(psutil.Error):
-            server.kill()
-            server.wait(_NEWS_S)
-
-
-def preload(modules: Sequence[str]) -> None:
-    multiprocessing.set_forkserver_preload([*PRELOAD, *modules])
-
-
-def run_as_module(script: str) -> Any:
-    """Import the running script by its name, for the fork server to preload.
-
-    Otherwise multiprocessing has each new worker read the script again, as it is by then.
-    """
-    vars(sys.modules["__main__"]).update(__file__=None, __spec__=None)
-    return importlib.import_module(Path(script).stem)
 
 
 def warm_up() -> None:
@@ -78,10 +48,7 @@ class Child:
         self._process = multiprocessing.get_context("forkserver").Process(
             target=_main, args=(lifeline, theirs, log, os.environ | env, target, args)
         )
-        resource_tracker.ensure_running()  # first, because starting it unblocks signals
-        # With the signals blocked, one that goes to the whole job spares the fork server.
-        with stop.held_back(), _own_import_path():
-            forkserver.ensure_running()
+        fork_server.ensure_running()
         with lifeline, theirs:
             self._process.start()
         assert self._process.pid
@@ -91,8 +58,7 @@ class Child:
         self._handle = None
         with contextlib.suppress(psutil.NoSuchProcess):
             self._handle = psutil.Process(self.pid)
-            if (server := self._handle.parent()) and server.ppid() == os.getpid():
-                _fork_servers.add(server)
+            fork_server.note_parent_of(self._handle)
 
     def receive(self) -> Any:
         """The child's next message; or None if it has died, or has frozen in the middle of one."""
@@ -142,19 +108,6 @@ class Child:
 
 def send(connection: Connection, message: Any) -> None:
     connection.send_bytes(json.dumps(message).encode())
-
-
-@contextlib.contextmanager
-def _own_import_path() -> Iterator[None]:
-    """The fork server would look in the current folder first, where any `data/` may lie."""
-    before = dict(os.environ)
-    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
-    try:
-        yield
-    finally:
-        for name in ("PYTHONSAFEPATH", "PYTHONPATH"):
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _main(
