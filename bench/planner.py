@@ -1,6 +1,7 @@
 """The planner's forecast beside a real run under random kills: `bench/planner.py MTBF [overrides]`.
 
 The forecast comes from a short run before it, so it has seen none of what it is held against.
+Exits with 1 if the two are more than 5 points apart.
 """
 
 import argparse
@@ -28,15 +29,15 @@ def run_under_kills(folder: Path, overrides: Sequence[str], gaps_s: Sequence[flo
         due = time.time()
         for number, gap_s in enumerate(gaps_s):
             time.sleep(max((due := due + gap_s) - time.time(), 0))
-            job.wait_for("start", number + 1)  # until then there is no worker to kill
-            job.signal_worker(number % 2)
+            start = job.wait_for("start", number + 1)  # until then there is no worker to kill
+            job.signal_worker(number % len(start["workers"]))
         job.wait_for("restore", generation=len(gaps_s) + 1)
         job.process.terminate()
         job.wait()
     return job.run
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mtbf", type=float, help="seconds")
     parser.add_argument("overrides", nargs="*")
@@ -54,11 +55,13 @@ def main() -> None:
     tiers = scenario.strategies()[name]
     intervals = goodput.best_intervals(scenario, tiers)
     failures = goodput.draw_failures(given.mtbf, 5000, seed=0)
-    print(f"{name}, by formula: {goodput.by_formula(scenario, tiers, intervals):.1%}")
-    print(f"{name}, simulated:  {goodput.by_simulation(scenario, tiers, intervals, failures):.1%}")
+    simulated = goodput.by_simulation(scenario, tiers, intervals, failures)
     wall_s = real.wall_s - real.seconds[Use.START_UP]
-    print(f"measured: {real.seconds[Use.USEFUL] / wall_s:.1%} of {wall_s:.0f} s")
+    measured = real.seconds[Use.USEFUL] / wall_s
+    print(f"{name}, by formula: {goodput.by_formula(scenario, tiers, intervals):.1%}")
+    print(f"{name}, simulated:  {simulated:.1%}\nmeasured: {measured:.1%} of {wall_s:.0f} s")
+    return int(abs(simulated - measured) > 0.05)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

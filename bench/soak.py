@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from configs import command_line
-from ft import Exit
+from ft import Exit, Fatal
 from ft.chaos.faults import KINDS
 from ft.chaos.trial import Outcome
 from tools import chaos
@@ -30,11 +30,15 @@ SETTINGS = [
 
 def soak(overrides: Sequence[str], first_seed: int, total: int, each_kind: int) -> int:
     outcomes: dict[str, list[Outcome]] = {kind: [] for kind in KINDS}
+    possible, top_ups = set[str](), 0
     for seed in itertools.count(first_seed):
-        rare = [kind for kind, dealt in outcomes.items() if len(dealt) < each_kind]
         if sum(map(len, outcomes.values())) < total:
             trial = chaos.Trial([*MODEL, *SETTINGS[seed % len(SETTINGS)], *overrides], seed, 24)
-        elif rare:  # a trial has one stretch of bad data at most, so those kinds fall behind
+            possible |= set(filter(trial.stage.allows, KINDS))
+        elif rare := [k for k in KINDS if k in possible and len(outcomes[k]) < each_kind]:
+            # A trial has one stretch of bad data at most, so those kinds fall behind.
+            if (top_ups := top_ups + 1) > 4 * each_kind:
+                raise Fatal(f"{', '.join(rare)} will not fire {each_kind} times with this model")
             trial = chaos.Trial([*MODEL, *overrides], seed, len(rare), rare)
         else:
             break

@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load
 
 from ft import jsonl
+from ft.checkpoint.manifest import Manifest
 from ft.checkpoint.storage import Storage
 from ft.rundir import RunDir
 
@@ -124,20 +125,23 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def _last_checkpoint(run_dir: Path) -> tuple[Storage, Manifest]:
+    storage = Storage.last_used_by(run := RunDir(run_dir))
+    return storage, storage.manifest(run.events("finish")[-1]["step"])
+
+
 def final_state(run_dir: Path) -> dict[str, torch.Tensor]:
     """The whole tensors of a finished run, put together without the code that restores them."""
-    run = RunDir(run_dir)
-    storage = Storage.last_used_by(run)
-    step = run.events("finish")[-1]["step"]
+    storage, manifest = _last_checkpoint(run_dir)
     parts: dict[str, list[torch.Tensor]] = {}
-    for file in storage.manifest(step).files:
-        for name, tensor in load(bytes(storage.read(step, file))).items():
+    for file in manifest.files:
+        for name, tensor in load(bytes(storage.read(manifest.step, file))).items():
             parts.setdefault(name, []).append(torch.atleast_1d(tensor))
     return {name: torch.cat(rows) for name, rows in parts.items()}
 
 
 def first_difference(reference: Path, other: Path) -> str | None:
-    """Where two finished runs part: at a step, or in a tensor's bytes. None if they never do."""
+    """Where two finished runs part: at a step, or in the last checkpoint. None if they never do."""
     expected, found = RunDir(reference).steps(), RunDir(other).steps()
     for step in sorted(expected | found):
         for key in _REPRODUCIBLE:
@@ -150,4 +154,6 @@ def first_difference(reference: Path, other: Path) -> str | None:
             return f"only one run has {name}"
         if not torch.equal(wanted[name].view(torch.uint8), got[name].view(torch.uint8)):
             return f"the bytes of {name} differ"
-    return None
+    ours, theirs = (_last_checkpoint(folder)[1].values for folder in (reference, other))
+    names = (name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name))
+    return next((f"the saved value of {name}" for name in names), None)

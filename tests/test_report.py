@@ -76,6 +76,7 @@ def test_the_uses_add_up_whatever_the_logs_hold(tmp_path_factory, rows, count):
 def test_a_crashed_run_with_torn_and_foreign_rows(tmp_path, ftgpt):
     run = write(tmp_path, {time: row for time, row in story().items() if time <= 115})
     with run.events_file.open("a") as log:
+        log.write('{"time": 0, "event": "mine"}\n{"time": 9, "event": "start", "workers": null}\n')
         log.write('{"event": "mine"}\n{"time": "noon", "event": "hang"}\n{"time": 116, "ev')
     output = ftgpt("report", tmp_path)
     assert "unfinished at step 2 of 4" in output
@@ -109,8 +110,10 @@ def test_what_is_no_run_and_where_no_page_can_go(tmp_path, ftgpt):
 
 def test_the_planner_takes_its_costs_from_a_run(tmp_path, ftgpt):
     scenario = measure(write(tmp_path, story()), None, None)
-    assert (scenario.mtbf_s, scenario.restart_s, scenario.node_loss) == (38 - 8 - 11, 5 + 2, 0)
+    assert (scenario.mtbf_s, scenario.restart_s, scenario.node_loss) == (19 / 2, (7 + 4) / 2, 0)
     assert (scenario.tiers["memory"].stall_s, scenario.tiers["disk"].lag_s) == (0.25, 0.5)
     output = ftgpt("plan", "--run", tmp_path, "--mtbf", "2h", "--plot", tmp_path / "plan.svg")
-    assert "A failure every 2.0 h, and 7.0 s to notice and restart" in output
+    assert "A failure every 2.0 h, and 5.5 s to notice and restart" in output
+    assert "5% storage" in output
+    assert "1 hang, 1 crash" in ftgpt("report", tmp_path)
     assert "\npeer " not in output  # it has never sent a snapshot, so that cost is unknown

@@ -57,7 +57,9 @@ class Trial:
         self.schedule = schedule.draw(self.stage, seed, faults, steps, kinds)
         self.outcomes: list[trial.Outcome] = []
         data.prepare(cfg.data)
-        self.folder = _new_folder(Path(cfg.run.dir).expanduser(), seed)
+        # Not in an experiment's own folder, where its real run may be.
+        parent = Path(cfg.run.dir).expanduser() if "run.dir" in given else Path("runs/chaos")
+        self.folder = _new_folder(parent, seed)
         self.reference, self.hurt = (ft.RunDir(self.folder / n) for n in ("reference", "hurt"))
 
         noise = [
@@ -80,6 +82,8 @@ class Trial:
             if stage.same_steps:
                 self._make_reference()
                 if not self.reference.events("rollback"):  # this model shrugs the bad data off
+                    if any(blow.kind == "kill-rollback" for blow in blows):
+                        print("The bad data causes no rollback, so kill-rollback is bad-batch")
                     calm = {"kill-rollback": "bad-batch"}
                     blows = [dataclasses.replace(b, kind=calm.get(b.kind, b.kind)) for b in blows]
             command = [
@@ -167,6 +171,9 @@ def show(trial: Trial) -> int:
         for outcome in trial.run():
             trial.outcomes.append(outcome)
             print(_row(len(trial.outcomes), outcome), flush=True)
+    except KeyboardInterrupt:
+        print("Interrupted, so there is no verdict")
+        raise
     except ft.InputError:
         raise
     except ft.Fatal as error:
@@ -180,6 +187,8 @@ def show(trial: Trial) -> int:
         )
         return ft.Exit.FINISHED
     finally:
+        if trial.hurt.environment_file.exists():
+            print(f"To see what they cost: {shlex.join(['ftgpt', 'report', str(trial.hurt.path)])}")
         print(f"To repeat this schedule: {trial.invocation}", flush=True)
 
 

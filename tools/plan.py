@@ -28,6 +28,7 @@ PRESETS = {
         "job_loss": 0.05,
     },
 }
+_SHARES = ("node_loss", "job_loss")
 Scan = dict[tuple[float, ...], float]
 
 
@@ -43,7 +44,7 @@ def _number(units: Mapping[str, float], least: float, most: float) -> Callable[[
             raise argparse.ArgumentTypeError(
                 f"{text!r} is not a number from {least:g} to {most:g}{suffixes}"
             )
-        return value
+        return value if value > 1e-9 else 0.0
 
     return parse
 
@@ -79,15 +80,18 @@ def _scenario(given: argparse.Namespace) -> tuple[Scenario, str]:
     """With a line on where it comes from."""
     preset = PRESETS[given.preset]
     stated = {key: value for key in preset if (value := getattr(given, key)) is not None}
-    if given.run:
-        if unused := sorted(stated.keys() - {"restart", "node_loss", "job_loss"}):
+    if given.run is not None:
+        if unused := sorted(stated.keys() - {"restart", *_SHARES}):
             raise InputError(f"--{unused[0]} does not go with --run, whose costs are measured")
         scenario = measure(RunDir(given.run), given.mtbf, given.restart)
         origin = f"Costs as measured in {given.run}"
+        # A run that never lost its RAM is no evidence that a job can do without storage.
+        node_loss, job_loss = (max(getattr(scenario, key), preset["job_loss"]) for key in _SHARES)
+        scenario = dataclasses.replace(scenario, node_loss=node_loss, job_loss=job_loss)
     else:
         facts = preset | stated
         rates = (facts[key] * 1e9 for key in ("host", "network", "storage"))
-        tiers = Hardware(int(facts["gpus"]), facts["params"], *rates).tiers()
+        tiers = Hardware(round(facts["gpus"]), facts["params"], *rates).tiers()
         mtbf_s = given.mtbf or LLAMA3_GPU_MTBF_S / facts["gpus"]
         scenario = Scenario(
             mtbf_s, facts["restart"], preset["node_loss"], preset["job_loss"], tiers
@@ -146,7 +150,7 @@ def _plot(scenario: Scenario, scans: Mapping[str, Scan], path: Path) -> None:
     right.axvline(scenario.mtbf_s, color="grey", linestyle=":")
     right.legend()
     try:
-        figure.savefig(path)
+        figure.savefig(path, format=path.suffix[1:] or "png")
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {path}: {error}") from error
 
@@ -159,8 +163,8 @@ def plan(given: argparse.Namespace) -> int:
     }
     print(
         f"{origin}.\nA failure every {duration(scenario.mtbf_s)}, and "
-        f"{duration(scenario.restart_s)} to notice and restart. {scenario.node_loss:.0%} lose a "
-        f"node's RAM, {scenario.job_loss:.0%} its peer's too.\n\n{_table(scenario, scans)}\n\n"
+        f"{duration(scenario.restart_s)} to notice and restart. {scenario.node_loss:.0%} need more "
+        f"than a node's own RAM, {scenario.job_loss:.0%} storage.\n\n{_table(scenario, scans)}\n\n"
         f"These figures are modelled, not measured: {FAILURES:,} simulated failures that come "
         f"independently (seed {given.seed})."
     )

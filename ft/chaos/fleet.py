@@ -53,10 +53,13 @@ class Fleet:
 
     def events(self, *names: str, ever: bool = False, **fields: Any) -> list[jsonl.Row]:
         """A row of metrics counts as an event named `step`."""
-        self._rows += [{"event": "step", **row} for log in self._logs for row in log.read()]
+        self._read_logs()
         since = 0 if ever else self._since
         rows = (row for row in self._rows if row["event"] in names and row["time"] >= since)
         return sorted((r for r in rows if r.items() >= fields.items()), key=lambda r: r["time"])
+
+    def _read_logs(self) -> None:
+        self._rows += [{"event": "step", **row} for log in self._logs for row in log.read()]
 
     def workers(self) -> list[jsonl.Row]:
         return (self.events("start", ever=True) or [{"workers": []}])[-1]["workers"]
@@ -140,6 +143,7 @@ class Fleet:
             for name, job in self.live.items():
                 if job.has_ended() and not self.events("finish"):
                     raise Fatal(_ended(name, job))
+            self._read_logs()
             if rows != (rows := len(self._rows)):
                 since = time.monotonic()
             elif time.monotonic() - since > self._patience_s:

@@ -106,7 +106,8 @@ def draw(
         first = ["join-node"] if nodes == 1 and (kinds or rng.random() < 0.5) else []
         spare = ["lose-node", "kill-forward"] if blows else []  # so that a chosen kind can recur
         if not (kind := next(filter(fits, first + deck + spare), None)):
-            raise InputError(f"{count} such faults do not fit into train.steps={steps}")
+            room = f"train.steps={steps}" if steps else "one trial with these settings"
+            raise InputError(f"{count} such faults do not fit into {room}")
         if kind in deck:
             deck.remove(kind)
         blows.append(Blow(kind, start_of(kind), rng.getrandbits(32)))

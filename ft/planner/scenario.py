@@ -70,7 +70,7 @@ class Hardware:
 def measure(run: RunDir, mtbf_s: float | None, restart_s: float | None) -> Scenario:
     """What `run` has seen. Its restarts were timed whole, so `restart_s` covers the restore."""
     ledger, tiers = Ledger.of(run), {}
-    timed = [row for row in ledger.events("checkpoint") if "cost_s" in row]
+    timed = [row for row in ledger.events("checkpoint") if {"tier", "cost_s", "flush_s"} <= {*row}]
     for name in TIERS:
         if costs := [(row["cost_s"], row["flush_s"]) for row in timed if row["tier"] == name]:
             stall_s, lag_s = map(statistics.median, zip(*costs, strict=True))
@@ -78,12 +78,13 @@ def measure(run: RunDir, mtbf_s: float | None, restart_s: float | None) -> Scena
     if "disk" not in tiers:
         raise InputError(f"{run.path} has no save to storage yet, so its cost is unknown")
 
-    sources = ledger.recoveries()
+    recoveries = ledger.recoveries()
+    sources = [source for source, _ in recoveries]
     if not sources and not (mtbf_s and restart_s is not None):
         raise InputError(f"{run.path} has recovered from no failure, so give --mtbf and --restart")
     seconds, count = ledger.seconds, max(len(sources), 1)
     if restart_s is None:
-        restart_s = (seconds[Use.DETECTION] + seconds[Use.RESTART]) / count
+        restart_s = statistics.fmean(took_s for _, took_s in recoveries)
     return Scenario(
         mtbf_s=mtbf_s or (ledger.wall_s - seconds[Use.DOWN] - seconds[Use.START_UP]) / count,
         restart_s=restart_s,

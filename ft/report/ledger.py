@@ -4,6 +4,7 @@ The rows that mark a change of activity cut the time into stretches, and each st
 use. So the uses add up to the whole, wherever the logs end.
 """
 
+import bisect
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -37,6 +38,7 @@ _MARKS: dict[str, tuple[Use, Use | None]] = {
     "finish": (Use.EVALUATION, Use.DOWN),  # of the sample and the digest
     "held": (Use.STALL, Use.DOWN),
 }
+_RECOVERING = (Use.DETECTION, Use.RESTART, Use.START_UP, Use.DOWN)
 
 
 @dataclass
@@ -58,6 +60,7 @@ class Ledger:
         steps = [row | {"event": "step"} for row in jsonl.read(run.metrics_file)]
         rows = [row for row in steps + jsonl.read(run.events_file) if _is_sound(row)]
         ledger = cls(sorted(rows, key=lambda row: row["time"]))
+        ledger._add_crashes()
         ledger._find_what_stands()
         ledger._account()
         return ledger
@@ -69,14 +72,30 @@ class Ledger:
     def events(self, *names: str) -> list[jsonl.Row]:
         return [row for row in self.rows if row["event"] in names]
 
-    def recoveries(self) -> list[str]:
-        """The tier that each restore after a failure came from. Step 0 counts as storage."""
-        sources, failed = [], False
-        for row in self.events(*FAULTS, *RESTORES):
+    def recoveries(self) -> list[tuple[str, float]]:
+        """For each restore after a failure: its tier, and the seconds since training broke off.
+
+        Step 0 counts as storage. Time between two launches is left out.
+        """
+        found, failed, ends = [], False, [span.end for span in self.spans]
+        for row in self.events("crash", *FAULTS, *RESTORES):
             if failed and row["event"] in RESTORES:
-                sources.append(row.get("source", "disk"))
-            failed = row["event"] in FAULTS
-        return sources
+                index, seconds = bisect.bisect_left(ends, row["time"]), 0.0
+                while index >= 0 and (span := self.spans[index]).use in _RECOVERING:
+                    seconds += (min(span.end, row["time"]) - span.start) * (span.use != Use.DOWN)
+                    index -= 1
+                found.append((row.get("source", "disk"), seconds))
+            failed = row["event"] not in RESTORES
+        return found
+
+    def _add_crashes(self) -> None:
+        """A group that starts while another has not ended shows a failure that nobody logged."""
+        running = False
+        for row in self.events("start", "stop", "regroup", "finish", *FAULTS):
+            if running and row["event"] == "start":
+                self.rows.append({"event": "crash", "time": row["time"]})
+            running = row["event"] == "start"
+        self.rows.sort(key=lambda row: row["time"])
 
     def _find_what_stands(self) -> None:
         """Give each step a `stands`: false if the run has since gone back to before it."""
@@ -92,6 +111,8 @@ class Ledger:
         for row in self.rows:
             event, time = row["event"], row["time"]
             began = min(row["began"], time) if "began" in row else time
+            if not self.spans and event not in ("launch", "step", *_MARKS):
+                continue
             if not self.spans:
                 self.spans.append(Span(Use.START_UP, began, began))
             if event == "step":
@@ -137,6 +158,7 @@ def _is_sound(row: jsonl.Row) -> bool:
     """A fork may log rows of its own, and a torn row may happen to be JSON."""
     needed = ("time", "step") if row.get("event") in ("step", *RESTORES) else ("time",)
     values = [row.get(key) for key in needed]
-    values += [row[key] for key in ("began", "stall_s", "eval_s") if key in row]
+    values += [row[key] for key in ("began", "stall_s", "eval_s", "last_step") if key in row]
     numbers = all(isinstance(value, int | float) and math.isfinite(value) for value in values)
-    return numbers and isinstance(row.get("event"), str)
+    named = isinstance(row.get("event"), str) and isinstance(row.get("workers", []), list)
+    return numbers and named

@@ -11,6 +11,7 @@ from ft.rundir import RunDir
 INCIDENTS = {
     "failure": "rank {rank} on {node} {cause}",
     "hang": "rank {rank} on {node} {cause}",
+    "crash": "the group before ended with no word, as when the whole job is killed",
     "straggler": "rank {rank} on {node} is slow",
     "spike": "step {step}: {reason}",
     "corruption": "step {step} gave other bits the second time",
@@ -52,7 +53,9 @@ def state(ledger: Ledger) -> str:
 def incidents(ledger: Ledger) -> str:
     counts = collections.Counter(row["event"] for row in ledger.events(*INCIDENTS))
     named = [
-        f"{counts[name]} {name}{'s' * (counts[name] > 1)}" for name in INCIDENTS if counts[name]
+        f"{counts[name]} {name}{('es' if name == 'crash' else 's') * (counts[name] > 1)}"
+        for name in INCIDENTS
+        if counts[name]
     ]
     return ", ".join(named) or "no incidents"
 

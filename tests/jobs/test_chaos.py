@@ -1,15 +1,17 @@
 """`ftgpt chaos` itself: that it passes what is right, and fails what is wrong."""
 
+import itertools
 import re
 import shlex
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from support import ROOT
 
 import ft
-from ft.chaos import faults
+from ft.chaos import faults, fleet
 from ft.report.ledger import Ledger, Use
 from tools import chaos
 
@@ -36,16 +38,17 @@ def rows(output):
 
 def test_faults_in_ranks_nodes_and_files(trial, tmp_path):
     kinds = "kill-flush,kill-restore,kill-rollback,bitflip,damaged-peer,missing-disk,lose-node"
-    output = trial("--seed", 1, "--faults", 7, "--kinds", kinds)
+    output = trial("--seed", 15, "--faults", 7, "--kinds", kinds)
     assert "PASSED: after 7 faults" in output
+    assert rows(output).keys() == {*kinds.split(",")}
     assert "more failures than it explains" not in output
     assert " disk " in rows(output)["kill-rollback"]
     assert " disk " in rows(output)["missing-disk"]
     assert " peer " in rows(output)["lose-node"]
     repeat = shlex.split(output.rpartition("To repeat this schedule: ")[2])
-    assert repeat[:5] == ["ftgpt", "chaos", "--seed=1", "--faults=7", f"--kinds={kinds}"]
+    assert repeat[:5] == ["ftgpt", "chaos", "--seed=15", "--faults=7", f"--kinds={kinds}"]
 
-    ledger = Ledger.of(ft.RunDir(tmp_path / "trials/seed-1/hurt"))
+    ledger = Ledger.of(ft.RunDir(tmp_path / "trials/seed-15/hurt"))
     assert all(ledger.seconds[use] > 0 for use in Use)
     assert sum(ledger.seconds.values()) == pytest.approx(ledger.wall_s)
 
@@ -54,6 +57,26 @@ def test_a_per_rank_run_is_held_against_its_replay(trial, tmp_path):
     output = trial("elastic.batch=per_rank", "--faults", 1, "--kinds", "preempt-node")
     assert "against its replay" in output
     assert "and so did the final state" in (tmp_path / "trials/seed-0/replay.log").read_text()
+
+
+def test_a_replay_can_fail_too(trial, monkeypatch):
+    monkeypatch.setenv("SABOTAGE", "optimizer_state")
+    monkeypatch.setattr(chaos, "TRAIN", [sys.executable, str(ROOT / "tests/sabotage.py")])
+    monkeypatch.setattr(chaos, "NODES", "a")
+    output = trial("elastic.batch=per_rank", "--faults", 1, "--kinds", "kill-backward", status=1)
+    assert re.search(r"FAILED: step \d+ differs: loss", output)
+
+
+def test_a_job_that_logs_is_not_stuck_however_long_it_takes(tmp_path, monkeypatch):
+    """The clock is a stand-in, on which each look takes a second and brings a row."""
+    run, clock = ft.RunDir(tmp_path), itertools.count()
+    ticking = SimpleNamespace(monotonic=clock.__next__, sleep=lambda _: run.log_metrics(step=1))
+    monkeypatch.setattr(fleet, "time", ticking)
+    job = fleet.Fleet([], run, tmp_path, {}, patience_s=5)
+    job._wait(lambda: next(clock) > 100, "the end")
+    ticking.sleep = lambda _: None
+    with pytest.raises(ft.Fatal, match="stuck"):
+        job._wait(lambda: False, "the end")
 
 
 def test_a_fault_that_does_not_fire_fails_the_run(trial, monkeypatch):
