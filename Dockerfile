@@ -12,6 +12,8 @@ RUN pip install --no-cache-dir --requirement /src/requirements.lock
 COPY . /src
 RUN pip install --no-cache-dir --no-deps --no-build-isolation /src
 
+# So that prepared corpora and downloads outlive the container.
+ENV HOME=/work
 WORKDIR /work
 ENTRYPOINT ["tini", "--", "ftgpt"]
 CMD ["train"]

@@ -24,7 +24,7 @@ from configs.schema import Config, defaults_for
 from configs.validate import validate
 from data import CorpusError
 from ft import Exit, Fatal, InputError, RunDir, stop
-from gpt import ModelConfig, ModelError
+from gpt import ModelConfig, ModelError, architectures
 
 _NAMES = {
     *("run.dir", "run.init_from", "checkpoint.dir", "checkpoint.memory_dir", "launch.node"),
@@ -148,13 +148,18 @@ def _explain(error: Exception) -> str:
         return f"cannot read {typed!r}: write key=value, or \"key='value'\" for symbols"
     if isinstance(error, MissingConfigException) and error.options:
         return f"there is no {error.missing_cfg_file}; choose from {', '.join(error.options)}"
+    if first_line.startswith("Ambiguous value"):
+        return f"{first_line}. To sweep over the values, add --multirun"
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     detail, key = str(cause).partition("\n")[0], getattr(cause, "full_key", None)
     override = re.search(r"override '?([^'=]+)", first_line)
     if re.match(r"Key '.*' (is )?not in", detail):
         if override and not override[1].startswith("inject"):
             key = override[1]
-        close = difflib.get_close_matches(str(key), flatten(asdict(Config())), n=1)
+        known = {
+            k for kind in architectures().values() for k in flatten(asdict(Config(model=kind())))
+        }
+        close = difflib.get_close_matches(str(key), known - {key}, n=1)
         return f"unknown key {key}" + (f"; did you mean {close[0]}?" if close else "")
     key = override[1] if override and cause is not error else key
     return f"{key}: {detail}" if key else first_line

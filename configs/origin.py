@@ -22,6 +22,13 @@ def adopt(values: dict[str, Any], overridden: Collection[str]) -> None:
     if run.has_begun() and (first := run.first_config())["run"]["init_from"] == source:
         model, tokenizer = first["model"], first["data"]["tokenizer"]  # a resume needs no Hub
         model["dropout"] = gpt.ModelConfig.dropout
+        in_folder = run.environment()["init_from"]["revision"] is None
+        if (
+            in_folder
+            and HUB + str(tokenizer) == source
+            and not Path(tokenizer).expanduser().exists()
+        ):
+            tokenizer = str(tokenizer_file(run))
     else:
         published = gpt.Pretrained(source.removeprefix(HUB))
         model, tokenizer = asdict(published.config()), published.tokenizer()
@@ -32,7 +39,7 @@ def adopt(values: dict[str, Any], overridden: Collection[str]) -> None:
             for key, value in values["model"].items()
             if f"model.{key}" in overridden or value != defaults.get(key)
         }
-    if values["data"]["source"] != "tokens":
+    if values["data"]["source"] != "tokens" or not data.Corpus.is_at(values["data"]["path"]):
         values["data"]["tokenizer"] = values["data"]["tokenizer"] or tokenizer
 
 
@@ -43,7 +50,7 @@ def pin(config: Config, run: ft.RunDir, corpus: data.Corpus) -> dict[str, Any]:
         published = gpt.Pretrained(source.removeprefix(HUB)).pinned()
         _check_shape(config.model, published, corpus.vocab_size)
         published.weight_files()  # now, and not under the watchdog
-        if config.data.source != "tokens" and published.tokenizer():
+        if published.tokenizer():
             theirs = data.make_tokenizer(str(published.tokenizer()), ())
             _check_tokenizer(theirs, corpus, run, source.removeprefix(HUB))
         return asdict(published)
@@ -85,7 +92,7 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
     if needed := [f"model.{k}={value}" for k, value in wanted.items() if given.get(k) != value]:
         raise ft.InputError(
             f"run.init_from=hf:{published.name} needs {' '.join(needed)}. "
-            "Leave out model= and those keys, and the model gets its published shape"
+            "Leave out those keys and any model= or experiment= that sets them"
         )
 
 

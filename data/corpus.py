@@ -57,6 +57,10 @@ class Corpus:
     in_place: tuple[Shard, ...] = ()
     held_out: int = 0  # the tokens at the end that came as a validation set
 
+    @staticmethod
+    def is_at(path: str | None) -> bool:
+        return bool(path) and (Path(str(path)).expanduser() / INDEX).is_file()
+
     @classmethod
     def open(cls, folder: Path) -> "Corpus":
         """Open a prepared folder and check that it is whole."""

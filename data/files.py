@@ -62,6 +62,8 @@ def format_of(file: Path) -> str:
         raise CorpusError(f"{file}: ftgpt reads no {suffix} files. {LEAVE_OUT}, or convert it")
     if suffix == ".parquet" or head(file).startswith(b"PAR1\x15"):
         return "parquet"
+    if plain != file and suffix not in _FORMATS and not compression_of(file):
+        raise CorpusError(f"{file} is not compressed. Is it a failed download? If not, rename it")
     return _FORMATS.get(suffix, "text")
 
 
@@ -83,7 +85,8 @@ def open_bytes(file: Path) -> Iterator[BinaryIO]:
             else:
                 yield handle
     except OSError as error:
-        raise CorpusError(f"cannot read {file}: {error}") from error
+        advice = ". Unpack it with `zstd -d --long=31`" * ("too much memory" in str(error))
+        raise CorpusError(f"cannot read {file}: {error}{advice}") from error
 
 
 def head(file: Path) -> bytes:

@@ -51,7 +51,7 @@ def prepare(config: DataConfig, outputs: Iterable[Path] = ()) -> Corpus:
     """
     path, cache = Path(config.path or "").expanduser(), Path(config.cache_dir).expanduser()
     try:
-        if config.source == "tokens" and (path / INDEX).is_file():
+        if config.source == "tokens" and Corpus.is_at(config.path):
             if config.tokenizer:
                 raise CorpusError(f"{path} has its own tokenizer; leave data.tokenizer out")
             return Corpus.open(path)

@@ -34,7 +34,7 @@ class _Bad(Exception):
 def _too_large() -> _Bad:
     return _Bad(
         f"a record is over the limit of {MAX_RECORD_CHARS:,} characters, or its quote is never "
-        "closed. A plain text file may have any size"
+        "closed. Put one document on each line, or in a plain text file, which may have any size"
     )
 
 
@@ -128,10 +128,13 @@ class _JsonText:
 
 def _json_records(text: _JsonText) -> Iterator[tuple[Any, int]]:
     """Values one after another, as in JSON Lines. An array at the top stands for its items."""
+    arrays = 0
     while text.peek():
         if not text.take("["):
             yield text.value()
         elif not text.take("]"):
+            if (arrays := arrays + 1) > 1 and text.peek() != "{":
+                raise _Bad("rows that are arrays do not say which item is the text; use objects")
             yield text.value()
             while text.take(","):
                 yield text.value()
@@ -178,12 +181,26 @@ def _find_header(lines: Sequence[str], field: str) -> tuple[int, str, list[str]]
     if not found:
         first = next(line.strip() for line in lines if line.strip())
         raise _Bad(f"no header names data.field={field}; the file begins with {first!r:.200}")
-    wide = [index for index, _, names in found if sum(bool(name.strip()) for name in names) > 1]
-    if wide and wide[0] != found[0][0]:
+    # A row that holds the word "text" could pass for the header, and so could a title.
+    (index, mark, names), *later = found
+    rivals = [
+        other
+        for other, line in enumerate(lines[:index])
+        if 1 < _count_names(next(csv.reader([line], delimiter=mark), [])) == len(names)
+    ]
+    rivals += [other for other, _, cells in later if _count_names(names) < 2 <= _count_names(cells)]
+    if rivals:
         raise _Bad(
-            f"lines {found[0][0] + 1} and {wide[0] + 1} could each be the header; delete one"
+            f"lines {min(index, rivals[0]) + 1} and {max(index, rivals[0]) + 1} could each be the "
+            "header. Set data.field, or delete the one that is a title"
         )
     return found[0]
+
+
+def _count_names(cells: Sequence[str]) -> int:
+    """0 unless each cell begins as a name does, and not as a number or a clause after a comma."""
+    filled = [cell for cell in cells if cell.strip()]
+    return len(filled) * all(re.match(r"[^\W\d]", cell) for cell in filled)
 
 
 def read_csv(file: Path, field: str) -> Iterator[str]:
@@ -212,10 +229,13 @@ def read_csv(file: Path, field: str) -> Iterator[str]:
             line = index + 1
             column, line, chars = _column(names, field), line + 1, 0
             rest = bounded(itertools.chain(top[index + 1 :], lines))
+            header = [name.strip() for name in names]  # joined files repeat it, with its mark
             spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
             reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
             for row in reader:
-                if row != names and "".join(row).strip():  # joined files repeat their header
+                if (cells := [cell.strip("\ufeff ") for cell in row]) != header and any(cells):
+                    if sorted(cells) == sorted(header):
+                        raise _Bad("a second header, with the columns in another order")
                     if len(row) < len(names) or any(row[len(names) :]):
                         raise _Bad(
                             f"{len(row)} cells under a header of {len(names)}. "

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import http.client
 import importlib.util
+import logging
 import os
 import re
 import urllib.request
@@ -19,6 +20,8 @@ from data.config import CorpusError, DataConfig
 from data.files import encoding_of, find_files, format_of, stamp
 from data.records import READERS
 from data.text import Piece, cut_document, read_document
+
+log = logging.getLogger(__name__)
 
 TORCH_SUBPACKAGES = ("autograd", "distributions", "nn", "optim", "utils")
 _SPLITS = ("train", "validation", "valid", "val", "dev", "test")
@@ -63,6 +66,9 @@ def _read_files(files: list[Path], config: DataConfig) -> Iterator[Piece]:
             encoding_of(file)
         else:
             next(READERS[name](file, config.field), None)
+    if 0 < (plain := formats.count("text")) < len(files):
+        example = files[formats.index("text")]
+        log.warning("%d of %d files are read as plain text, such as %s", plain, len(files), example)
     if {*formats} == {"text"} and config.field != DataConfig.field:
         raise CorpusError(
             f"data.field={config.field}, but by its name {files[0]} is plain text. "

@@ -1,6 +1,7 @@
 """Token files that other tools made: nanoGPT's, llm.c's, NumPy's and Megatron's. None is copied."""
 
 import functools
+import logging
 import operator
 import re
 import struct
@@ -13,6 +14,8 @@ from data.config import CorpusError
 from data.corpus import Shard
 from data.files import COMPRESSIONS, find_files
 
+log = logging.getLogger(__name__)
+
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _LLMC_OTHERS = {20240522: "evaluation", 20240326: "model", 20240328: "tokenizer"}
@@ -21,7 +24,7 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences,
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _NOT_TOKENS = {b"PK\x03\x04": "a zip archive", b"\x80\x04\x95": "a pickle", b"PAR1": "Parquet"}
 _NOT_TOKENS |= {magic: f"compressed with {name}" for magic, name in COMPRESSIONS.items()}
-_HELD_OUT = {"val", "valid", "validation", "dev"}
+_HELD_OUT = {"val", "valid", "validation", "dev", "eval", "valset"}
 
 
 def find_token_files(pattern: str, bare: str) -> tuple[list[Shard], list[Shard]]:
@@ -32,7 +35,10 @@ def find_token_files(pattern: str, bare: str) -> tuple[list[Shard], list[Shard]]
     files = find_files(pattern)
     found = [(f, shard) for f in files if (shard := _recognise(f, bare, alone=len(files) == 1))]
     if not found:
-        raise CorpusError(f"data.path: found no token files at {pattern}. For text, use data=text")
+        raise CorpusError(
+            f"data.path: found no token files at {pattern}. Those without a header must end in "
+            ".bin or .npy. For text, use data=text"
+        )
 
     # Words that all the names share, as in `dev_corpus_train`, tell none of them apart.
     counts = [Counter(re.split("[^a-z]+", str(file).lower())) for file, _ in found]
@@ -42,10 +48,18 @@ def find_token_files(pattern: str, bare: str) -> tuple[list[Shard], list[Shard]]
     for own, (_, shard) in zip(words, found, strict=True):
         if own & _HELD_OUT and "train" not in own:
             held_out.append(shard)
-        elif "test" not in own or "train" in own:
+        elif not own & {"test", "testset"} or "train" in own:
             train.append(shard)
     if not any(shard.tokens for shard in train):
         raise CorpusError(f"data.path: the files at {pattern} hold no tokens to train on")
+    if len(train) < len(files):
+        roles = {s.path: "training on" for s in train} | {s.path: "holding out" for s in held_out}
+        for role in "training on", "holding out", "leaving out":
+            mine = [f for f in files if roles.get(str(f.resolve()), "leaving out") == role]
+            if names := [file.name for file in mine if file.suffix != ".idx"]:
+                log.info(
+                    "%s %s", role, ", ".join(names[:5]) + f", ... ({len(names)})" * (len(names) > 5)
+                )
     return [s for s in train if s.tokens], [s for s in held_out if s.tokens]
 
 
@@ -66,8 +80,8 @@ def _recognise(file: Path, bare: str, alone: bool) -> Shard | None:
         return None
     if file.suffix == ".bin" and file.with_suffix(".idx").exists():
         return _megatron(file, file.with_suffix(".idx"))
-    if alone or file.suffix.lower() in (".bin", ".npy"):
-        return _shard(file, _bare_dtype(file, head) if bare == "auto" else bare)
+    if alone or re.search(r"\.(bin|npy)(\.gz|\.zst)?$", file.name.lower()):
+        return _shard(file, _bare_dtype(file, head, bare))
     return None
 
 
@@ -82,13 +96,15 @@ def _shard(file: Path, dtype: str, offset: int = 0, tokens: int | None = None) -
     return Shard(str(file.resolve()), np.dtype(dtype).str, tokens, offset, status.st_mtime_ns)
 
 
-def _bare_dtype(file: Path, head: bytes) -> str:
+def _bare_dtype(file: Path, head: bytes, given: str) -> str:
     """nanoGPT's uint16. Any bytes can be read as that, so what looks otherwise is refused."""
     what = next((name for magic, name in _NOT_TOKENS.items() if head.startswith(magic)), None)
     if len(head) > 16 and not re.search("[\0-\x08\ufffd]", head.decode(errors="replace")[:-1]):
         what = "text, for which there is data=text"
     if what:
         raise CorpusError(f"{file} holds no tokens: it is {what}")
+    if given != "auto":
+        return given
     halves = np.frombuffer(head[: len(head) // 4 * 4], "<u2")
     if file.suffix == ".npy" or (len(halves) > 16 and halves[1::2].max() < 4 <= halves[::2].max()):
         raise CorpusError(

@@ -84,6 +84,8 @@ class RunDir:
         durable.write(self.config_file, text.encode())
 
     def environment(self) -> dict[str, Any]:
+        if not self.environment_file.exists():
+            raise InputError(f"{self.path} is not a run's folder: it has no environment.json")
         record = self._read(self.environment_file, "run_id")
         if record.get("format") != FORMAT:
             raise InputError(

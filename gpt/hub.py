@@ -64,10 +64,10 @@ class Pretrained:
 
         def read(name: str) -> Tensor:
             # A model that was saved without its head lacks the first part of each name.
-            if name not in files and (name := name.partition(".")[2]) not in files:
+            if (key := name if name in files else name.partition(".")[2]) not in files:
                 raise ModelError(f"it has no tensor {name}")
-            with safe_open(files[name], "pt") as file:
-                return file.get_tensor(name)
+            with safe_open(files[key], "pt") as file:
+                return file.get_tensor(key)
 
         def fill(name: str, tensor: Tensor) -> None:
             with self._reading():
@@ -113,7 +113,7 @@ def export(
     )
     files = {
         "config.json": config | ids | {"pad_token_id": None, "dtype": dtype},
-        "generation_config.json": ids,
+        "generation_config.json": ids | {"max_length": model.config.block_size},
     }
     if tokenizer:
         tokenizer.save(str(folder / "tokenizer.json"))

@@ -91,7 +91,7 @@ def test_an_exported_tokenizer_gives_the_same_ids(transformers, tmp_path, config
     [
         (gpt.GPTConfig(1, 1, 8), {"activation_function": "relu"}, "activation_function='relu'"),
         (gpt.GPTConfig(1, 1, 8), {"model_type": "bert"}, "it is a bert"),
-        (gpt.GPTConfig(1, 1, 8), {"n_layer": 2}, r"no tensor h\.1"),
+        (gpt.GPTConfig(1, 1, 8), {"n_layer": 2}, r"no tensor transformer\.h\.1"),
         (gpt.GPTConfig(1, 1, 8), {"n_embd": 4}, r"is \[9, 8\], and here \[9, 4\]"),
         (LlamaConfig(1, 1, 8), {"rope_scaling": {"rope_type": "llama3"}}, "rope_type='llama3'"),
         (LlamaConfig(1, 1, 8), {"attention_bias": True}, "attention_bias"),

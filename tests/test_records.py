@@ -53,7 +53,8 @@ FORMS = {
     "spaced.csv": re.sub(r'^("?(id|\d)"?),', r"\1, ", table(), flags=re.MULTILINE),
     "title.csv": 'Export of "2024, all text;\n,\n\n' + table() + "\n,\n9,\n",
     "one-column.csv": table(["text"], [[text] for text in TEXTS], delimiter=";"),
-    "joined.csv": table().replace("\n1,", "\nid,text\n1,"),
+    "joined.csv": table().replace("\n1,", "\n\ufeffid,text\n1,"),
+    "comma-in-title.csv": "Our export, second part\nDate,2024-01-02\n" + table(),
 }
 
 
@@ -112,6 +113,11 @@ BROKEN = [
     ("a.parquet", parquet(text=["a"])[:-5], "magic bytes"),
     ("a.jsonl.zst", zstd(LINES.encode())[:-5], "Truncated"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-8] + bytes(8), "cannot read"),
+    ("a.csv", "id,type,body\n1,text,a\n2,image,b\n", "lines 1 and 2 could each be the header"),
+    ("a.csv", "Text, version 2\ntext,id\na,1\n", "lines 1 and 2 could each be the header"),
+    ("a.csv", "id,text\n" + "1,a\n" * 30 + "text,id\nb,2\n", "line 32: a second header"),
+    ("a.jsonl", '["doc-1", "a"]\n["doc-2", "b"]', "line 2: rows that are arrays"),
+    ("a.txt.gz", "<html>Not found</html>", "is not compressed"),
     ("a.tar.gz", b"", r"reads no \.tar files"),
 ]
 

@@ -66,10 +66,12 @@ def test_each_format_is_recognised_by_its_content_and_not_copied(opened, files, 
     assert {file.name for file in corpus.folder.iterdir()} == {"corpus.json", "tokenizer.json"}
 
 
-def test_a_validation_file_is_what_is_held_out(opened):
+def test_a_validation_file_is_what_is_held_out(opened, caplog):
+    caplog.set_level("INFO", "data")
     files = {"val.bin": bare(IDS[70:]), "train.bin": bare(IDS[:70]), "test.bin": bare([1, 2])}
     corpus = opened(files | {"meta.pkl": b"\x80\x04\x95 never loaded", "prepare.py": b"pass"})
     assert tokens(corpus) == IDS
+    assert "leaving out meta.pkl, prepare.py, test.bin" in caplog.messages
     stream = data.Stream(corpus, data.DataConfig(shuffle=False), block_size=23, seed=0)
     assert stream.epoch_size == 3
     [(inputs, _)] = stream.held_out(9, 9)
@@ -113,6 +115,7 @@ def test_a_bare_file_of_another_width_must_be_named_as_such(opened):
         (megatron(IDS, 4, "<u2"), "Was it cut short"),
         ({"a.txt": "Only some naïve text.\n".encode() * 2}, "for which there is data=text"),
         ({"a.bin": b"PK\x03\x04" + bytes(60)}, "it is a zip archive"),
+        ({"a.bin": bare([1]), "b.bin.gz": b"\x1f\x8b\x08\0"}, "compressed with gzip"),
         ({"a.bin": b""}, "no tokens to train on"),
         ({"a.txt": b"a", "b.txt": b"b"}, "found no token files"),
     ],

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import data
 from configs import command_line
+from data.tokenizer import ByteTokenizer
 from tools import trained
 
 
@@ -17,8 +18,9 @@ def evaluate(given: argparse.Namespace, scratch: str) -> int:
     cfg, sequences = run.cfg, given.sequences or run.cfg.eval.sequences
     if given.text:
         (tokenizer := Path(scratch, "tokenizer.json")).write_text(run.tokenizer.to_json(), "utf-8")
-        source = data.DataConfig("text", given.text, field=given.field, tokenizer=str(tokenizer))
-        corpus = data.prepare(dataclasses.replace(source, cache_dir=scratch))
+        name = "byte" if isinstance(run.tokenizer, ByteTokenizer) else str(tokenizer)
+        source = data.DataConfig("text", given.text, given.format, field=given.field)
+        corpus = data.prepare(dataclasses.replace(source, tokenizer=name, cache_dir=scratch))
         if corpus.tokens < 2:
             raise data.CorpusError(f"{given.text} has no token to predict")
         length = min(cfg.model.block_size, corpus.tokens - 1)
@@ -40,7 +42,10 @@ def main() -> int:
     parser = trained.parser("Prints the mean loss for a token, in nats. Runs on the CPU, in fp32.")
     parser.add_argument("--sequences", type=int, metavar="N", help="at most; by default the run's")
     parser.add_argument("--text", metavar="PATH", help="files to use, as for data=text")
-    parser.add_argument("--field", default="text", help="of their records")
+    parser.add_argument("--field", default="text", help="as data.field")
+    parser.add_argument(
+        "--format", default="auto", choices=["auto", "text", "json", "csv", "parquet"]
+    )
     given = parser.parse_args()
     if given.sequences is not None and given.sequences < 1:
         parser.error("--sequences must be above 0")

@@ -53,7 +53,7 @@ class Crew:
         self._signals, theirs = multiprocessing.Pipe(duplex=False)
         self._ranks: dict[int, _Rank] = {}
         self._keep_open = theirs
-        self._oom_kills = out_of_memory.kills()
+        self._oom_kill = out_of_memory.Lately()
         for rank, env in environments.items():
             page, log = RawValue(Page), run.log_file(f"rank-{rank}")
             page.order = order
@@ -74,6 +74,7 @@ class Crew:
         """Wait for news. A worker's death ends the wait at once."""
         live = [rank.child.connection for rank in self._ranks.values() if not rank.dead]
         ready = wait([self._signals, *live], timeout_s)
+        self._oom_kill.tick()
         if self._signals in ready:
             numbers = os.read(self._signals.fileno(), 4096)
             self.signalled |= any(number in stop.SIGNALS for number in numbers)
@@ -82,7 +83,7 @@ class Crew:
                 continue
             if (message := rank.child.receive()) is None:
                 rank.dead = True
-                if not rank.report and out_of_memory.kills() > self._oom_kills:
+                if not rank.report and self._oom_kill and "SIGKILL" in rank.child.how_it_died():
                     refusal = f"the kernel killed rank {number} for memory. {out_of_memory.ADVICE}"
                     rank.report = {"status": Exit.BAD_INPUT, "refusal": refusal}
             elif "evidence" in message:

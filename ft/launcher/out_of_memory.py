@@ -1,5 +1,7 @@
 """A step that does not fit will not fit after a restart either, so it gets advice and no retry."""
 
+import time
+from collections import deque
 from pathlib import Path
 
 import torch
@@ -8,6 +10,7 @@ ADVICE = (
     "Lower train.micro_batch, set parallel.activation_checkpointing=true and parallel.zero=3, "
     "or use more ranks. Snapshots take RAM too, which checkpoint.memory_every=0 frees"
 )
+_DYING_S = 10  # a large process takes a while to be gone
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -15,6 +18,20 @@ def caused(error: Exception) -> bool:
     # The CPU allocator raises a bare RuntimeError.
     named = isinstance(error, (torch.OutOfMemoryError, MemoryError))
     return named or (isinstance(error, RuntimeError) and "DefaultCPUAllocator:" in str(error))
+
+
+class Lately:
+    """Whether the kernel has just killed for memory. Last week's kill explains no death today."""
+
+    def __init__(self) -> None:
+        self._counts = deque([(time.monotonic(), kills())], maxlen=2)
+
+    def tick(self) -> None:
+        if time.monotonic() - self._counts[-1][0] > _DYING_S:
+            self._counts.append((time.monotonic(), kills()))
+
+    def __bool__(self) -> bool:
+        return kills() > self._counts[0][1]
 
 
 def kills() -> int:

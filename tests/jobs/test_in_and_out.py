@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from support import LLAMA, flip_bit, inject
@@ -43,6 +44,12 @@ def test_sample_eval_export_and_fine_tune(run, ftgpt, tmp_path, model):
     before, after = harness.final_state(trained.path), harness.final_state(tuned.run.path)
     assert all(after[name].equal(before[name]) for name in before if name.startswith("model."))
     assert "needs model.n_layer=2" in run(*tune, "model.n_layer=3", name="deep", status=2).output
+
+    np.arange(300, dtype="<u2").clip(max=9).tofile(file := tmp_path / "ids.bin")
+    on_ids = run(*tune, "data=tokens", f"data.path={file}", "launch.nproc=1", name="ids").run
+    assert ftgpt("sample", on_ids.path, "--prompt=the", "--tokens=0").startswith("the\n")
+    shutil.rmtree(out)
+    assert run(*tune, "train.steps=5", name="tuned").run.events("restore")[-1]["step"] == 4
 
 
 def test_what_the_tools_refuse(reference, ftgpt, tmp_path):

@@ -1,5 +1,7 @@
 """Replicas, sweeps, and models that do not fit."""
 
+from types import SimpleNamespace
+
 import pytest
 from support import LLAMA, field, inject
 
@@ -65,3 +67,14 @@ def test_so_does_a_rank_that_the_kernel_kills_for_memory(run, tmp_path, monkeypa
     outcome = run(inject(("kill", 1, 2)), status=2)
     assert "the kernel killed rank 1 for memory. Lower train.micro_batch" in outcome.output
     assert len(outcome.run.events("start")) == 1
+
+
+def test_an_old_kill_for_memory_explains_nothing(monkeypatch):
+    machine = SimpleNamespace(time=0, kills=0)
+    monkeypatch.setattr(out_of_memory, "time", SimpleNamespace(monotonic=lambda: machine.time))
+    monkeypatch.setattr(out_of_memory, "kills", lambda: machine.kills)
+    lately, seen = out_of_memory.Lately(), []
+    for machine.time, machine.kills in (5, 0), (6, 1), (11, 1), (22, 1):
+        lately.tick()
+        seen.append(bool(lately))
+    assert seen == [False, True, True, False]
