@@ -37,7 +37,7 @@ def test_invalid_utf8_is_named_by_line_or_kept_as_bytes(tmp_path, monkeypatch, c
         ("a.txt", CLEAN.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ("a.txt", CLEAN.encode("utf-16")[:-1], "not valid utf-16"),
         ("a.txt", "a\n\ud800b".encode("utf-16", "surrogatepass"), "line 2: not valid UTF-16"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], r"cannot read .*a\.txt\.gz"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], r"cannot read .*a\.txt\.gz"),
     ],
 )
 def test_what_is_not_plain_text_is_refused(tmp_path, name, content, message):
