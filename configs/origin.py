@@ -28,7 +28,7 @@ def adopt(values: dict[str, Any], overridden: Collection[str]) -> None:
             and HUB + str(tokenizer) == source
             and not Path(tokenizer).expanduser().exists()
         ):
-            tokenizer = str(tokenizer_file(run))
+            tokenizer = str(run.tokenizer_file)
     else:
         published = gpt.Pretrained(source.removeprefix(HUB))
         model, tokenizer = asdict(published.config()), published.tokenizer()
@@ -63,7 +63,7 @@ def pin(config: Config, run: ft.RunDir, corpus: data.Corpus) -> dict[str, Any]:
             run.warn(f"{source} got to step {reached}, but has stored only step {weights.step}")
     else:
         other = ft.RunDir(Path(weights.root).parent)
-    if (file := tokenizer_file(other)).exists():
+    if (file := other.tokenizer_file).exists():
         _check_tokenizer(data.make_tokenizer(str(file), ()), corpus, run, str(file))
     return asdict(weights)
 
@@ -77,11 +77,6 @@ def load(model: gpt.Model, pinned: dict[str, Any], group: ft.Group) -> None:
             ft.initialise(model.named_parameters(), fill, seed=0)
     except (ft.InputError, gpt.ModelError) as error:
         raise ft.InputError(f"run.init_from: {error}") from error
-
-
-def tokenizer_file(run: ft.RunDir) -> Path:
-    """A run keeps a copy, as its weights mean nothing without it and a cache may be cleared."""
-    return run.path / "tokenizer.json"
 
 
 def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: int) -> None:

@@ -99,13 +99,13 @@ def record_launch(config: Config, run: RunDir, corpus: data.Corpus, world_size: 
             )
         tokens = {"fingerprint": corpus.fingerprint, "tokens": corpus.tokens}
         facts = environment.describe(config.train.device)
-        if origin.tokenizer_file(run).exists() and not run.environment_file.exists():
+        if run.tokenizer_file.exists() and not run.environment_file.exists():
             raise InputError(f"run.dir={run.path} holds a tokenizer.json that is not a run's")
         facts["folder"] = str(run.path.resolve())
         if config.run.init_from:
             facts["init_from"] = origin.pin(config, run, corpus)
         run.create(asdict(config), facts | {"data": tokens | {"folder": str(corpus.folder)}})
-        durable.write(origin.tokenizer_file(run), corpus.tokenizer().to_json().encode())
+        durable.write(run.tokenizer_file, corpus.tokenizer().to_json().encode())
     if unfamiliar and config.checkpoint.dir:
         storage.claim(run.environment()["run_id"])
     count = config.train.global_batch // config.train.micro_batch

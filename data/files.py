@@ -69,7 +69,11 @@ def format_of(file: Path) -> str:
 
 def compression_of(file: Path) -> str | None:
     with file.open("rb") as handle:
-        start = handle.read(4)
+        return _compression(handle)
+
+
+def _compression(handle: io.BufferedReader) -> str | None:
+    start = handle.peek(4)
     return next((name for magic, name in COMPRESSIONS.items() if start.startswith(magic)), None)
 
 
@@ -78,7 +82,7 @@ def open_bytes(file: Path) -> Iterator[BinaryIO]:
     """Decompressed, if need be. An error in reading it names the file."""
     try:
         with file.open("rb") as handle:
-            if compression := compression_of(file):
+            if compression := _compression(handle):
                 import pyarrow
 
                 yield io.BufferedReader(pyarrow.CompressedInputStream(handle, compression))

@@ -76,7 +76,7 @@ def _read_files(files: list[Path], config: DataConfig) -> Iterator[Piece]:
         )
     for file, name in zip(files, formats, strict=True):
         if name == "text":
-            yield from read_document(file, raw_bytes_ok=config.tokenizer in (None, "byte"))
+            yield from read_document(file, raw_bytes_ok=config.tokenizer == "byte")
         else:
             for text in READERS[name](file, config.field):
                 yield from cut_document([text])

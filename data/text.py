@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data.config import CorpusError
-from data.files import encoding_of, open_text
+from data.files import open_text
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ def read_document(file: Path, *, raw_bytes_ok: bool) -> Iterator[Piece]:
 
 def _decode(file: Path, raw_bytes_ok: bool) -> Iterator[str]:
     line, warned = 1, False
-    encoding = encoding_of(file).removesuffix("-sig").upper()
     with open_text(file) as handle:
+        encoding = handle.encoding.removesuffix("-sig").upper()
         while text := handle.read(PIECE_CHARS):
             if not warned and (bad := first_invalid(text)) is not None:
                 bad_line = line + text.count("\n", 0, bad)

@@ -25,7 +25,7 @@ class Code:
     def changes(self, run: RunDir) -> list[str]:
         """The files that differ from those that the run last ran with."""
         try:
-            before = dict(json.loads(_record(run).read_bytes()))
+            before = dict(json.loads(run.code_file.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             return []
         return sorted({name for name, _ in before.items() ^ self._hashes.items()})
@@ -42,9 +42,5 @@ class Code:
             listed = ", ".join(files[:5]) + ", ..." * (len(files) > 5)
             run.warn(f"the code has changed ({listed}), so the bits may differ from here on")
             run.log_event("code_changed", files=files)
-        if files or not _record(run).exists():
-            durable.write(_record(run), text)
-
-
-def _record(run: RunDir) -> Path:
-    return run.path / "code.json"
+        if files or not run.code_file.exists():
+            durable.write(run.code_file, text)

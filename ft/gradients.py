@@ -94,10 +94,13 @@ class Gradients:
                     parameter.grad = None
             for fold in self._folds:
                 fold.senders = senders
-            for unit in self._units:
-                last = round_ == len(share) - 1
-                unit.set_reshard_after_backward(last or self._zero == 3, recurse=False)
-                unit.set_requires_all_reduce(last or self._replicas == 1, recurse=False)
+            last = round_ == len(share) - 1
+            if self._zero == 2:
+                for unit in self._units:
+                    unit.set_reshard_after_backward(last, recurse=False)
+            if self._replicas > 1:  # the replicas add their sums up once a step
+                for unit in self._units:
+                    unit.set_requires_all_reduce(last, recurse=False)
             yield number
         for fold in self._folds:
             fold.total = None

@@ -32,6 +32,9 @@ class RunDir:
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.decisions_file = self.path / "decisions.jsonl"
+        self.code_file = self.path / "code.json"
+        # A copy, as the weights mean nothing without it and a cache may be cleared.
+        self.tokenizer_file = self.path / "tokenizer.json"
         self.generation: int | None = None  # a rank's, which its rows then carry
         self._sizes = {file: _size(file) for file in (self.metrics_file, self.events_file)}
 

@@ -1,7 +1,6 @@
 """`ftgpt eval RUN`: the loss on the run's held-out tokens, or on other text."""
 
 import argparse
-import dataclasses
 import math
 import statistics
 import tempfile
@@ -19,14 +18,18 @@ def evaluate(given: argparse.Namespace, scratch: str) -> int:
     if given.text:
         (tokenizer := Path(scratch, "tokenizer.json")).write_text(run.tokenizer.to_json(), "utf-8")
         name = "byte" if isinstance(run.tokenizer, ByteTokenizer) else str(tokenizer)
-        source = data.DataConfig("text", given.text, given.format, field=given.field)
-        corpus = data.prepare(dataclasses.replace(source, tokenizer=name, cache_dir=scratch))
+        source = data.DataConfig(
+            "text", given.text, given.format, field=given.field, tokenizer=name, cache_dir=scratch
+        )
+        corpus = data.prepare(source)
         if corpus.tokens < 2:
             raise data.CorpusError(f"{given.text} has no token to predict")
         length = min(cfg.model.block_size, corpus.tokens - 1)
         batches = data.spread(corpus, 0, length, sequences, cfg.train.micro_batch)
     else:
-        stream = data.Stream(trained.corpus_of(run.run), cfg.data, cfg.model.block_size, cfg.seed)
+        stream = data.Stream(
+            trained.corpus_of(cfg, run.run), cfg.data, cfg.model.block_size, cfg.seed
+        )
         if not (batches := stream.held_out(sequences, cfg.train.micro_batch)):
             raise data.CorpusError("this run held no tokens out; give --text")
     counts = [targets.numel() for _, targets in batches]

@@ -110,7 +110,7 @@ def _replay(run: ft.RunDir, scratch: ft.RunDir, first: int, last: int | None, np
     last = reached if last is None else last
     if not 1 <= first <= last <= reached:
         raise ft.InputError(f"{run.path} has steps 1 to {reached}, so not {first} to {last}")
-    nproc, corpus = device.ranks(cfg.train.device, nproc), trained.corpus_of(run)
+    nproc, corpus = device.ranks(cfg.train.device, nproc), trained.corpus_of(cfg, run)
     for caveat in _caveats(
         cfg, run, {row["world_size"] for row in record.steps.values()} - {nproc}
     ):

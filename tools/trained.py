@@ -9,7 +9,7 @@ import torch
 import data
 import ft
 import gpt
-from configs import command_line, origin, preflight
+from configs import Config, command_line, preflight
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -32,10 +32,10 @@ class Trained:
         self.step = weights.step
         if step is None and (reached := run.saved_step()) > self.step:
             print(f"warning: step {reached} is only in RAM; using {self.step}", file=sys.stderr)
-        file = origin.tokenizer_file(run)
-        self.tokenizer = (
-            data.make_tokenizer(str(file), ()) if file.exists() else corpus_of(run).tokenizer()
-        )
+        if run.tokenizer_file.exists():
+            self.tokenizer = data.make_tokenizer(str(run.tokenizer_file), ())
+        else:
+            self.tokenizer = corpus_of(self.cfg, run).tokenizer()
         with torch.device("meta"):
             self.model: gpt.Model = self.cfg.model.build(self.tokenizer.vocab_size)
         self.model.to_empty(device="cpu").eval().requires_grad_(False)
@@ -43,9 +43,8 @@ class Trained:
         weights.load_whole(self.model)
 
 
-def corpus_of(run: ft.RunDir) -> data.Corpus:
+def corpus_of(cfg: Config, run: ft.RunDir) -> data.Corpus:
     """The prepared tokens if they are still there, since the text's path may be a relative one."""
-    cfg = command_line.stored(run)
     try:
         corpus = data.Corpus.open(Path(run.environment()["data"]["folder"]))
     except data.CorpusError:

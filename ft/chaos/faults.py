@@ -37,9 +37,8 @@ class Hit:
 
 def _fire(fleet: Fleet, *faults: Fault, failures: int = 1) -> Hit:
     def fired() -> list[jsonl.Row]:
-        return [
-            row for row in fleet.events("inject") if row["kind"] != "bad_batch"
-        ]  # not armed here
+        # Bad data leaves such a row too, and is none of these faults.
+        return [row for row in fleet.events("inject") if row["kind"] != "bad_batch"]
 
     fleet.arm(*faults)
     fleet.run_until(lambda: len(fired()) >= len(faults))

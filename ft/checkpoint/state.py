@@ -68,9 +68,8 @@ class State:
         for name, value in self.values.items():
             try:
                 frozen[name] = json.loads(json.dumps(value))
-                if frozen[name] != value and repr(frozen[name]) != repr(
-                    value
-                ):  # NaN equals nothing
+                # By repr too, as NaN equals nothing.
+                if frozen[name] != value and repr(frozen[name]) != repr(value):
                     raise ValueError("JSON has no tuples, and only strings for keys")
             except (TypeError, ValueError) as error:
                 raise InputError(f"cannot save {name}, as a tensor or as JSON: {error}") from error
