@@ -8,9 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
 
 from ft.norm import global_norm
 from ft.sharding import local_rows, replicas_of
+
+_LANES = 16  # floats in the widest vector register
 
 
 @dataclass
@@ -44,69 +47,85 @@ class Optimizer:
     """Steps on plain views of the shards: the update is elementwise, and DTensor only slows it."""
 
     def __init__(self, model: nn.Module, config: OptimConfig) -> None:
-        self._clip = config.clip
-        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self._shards = {name: local_rows(p) for name, p in self._parameters.items()}
+        self._config = config
         self._is_copy = dist.get_rank() >= dist.get_world_size() // replicas_of(model.parameters())
-        shards = self._shards.values()
-        self._adamw = torch.optim.AdamW(
-            [
-                {"params": [s for s in shards if s.dim() > 1], "weight_decay": config.weight_decay},
-                {"params": [s for s in shards if s.dim() <= 1], "weight_decay": 0.0},
-            ],
-            betas=(config.beta1, config.beta2),
-            eps=config.eps,
-            foreach=True,  # the fused CPU kernel's result depends on where a shard begins
-        )
-        # torch would create these in the first step, which leaves a restore nothing to fill.
-        for shard in shards:
-            self._adamw.state[shard] = {
-                "step": torch.tensor(0.0),
-                "exp_avg": torch.zeros_like(shard),
-                "exp_avg_sq": torch.zeros_like(shard),
-            }
-        self._views = {
-            name: {
-                key: _sharded_like(self._parameters[name], value) if value.dim() else value
-                for key, value in self._adamw.state[shard].items()
-            }
-            for name, shard in self._shards.items()
-        }
+        self._slots = {n: _Slot(p) for n, p in model.named_parameters() if p.requires_grad}
 
-    def _gradients(self) -> dict[str, Tensor]:
-        return {n: local_rows(p.grad) for n, p in self._parameters.items() if p.grad is not None}
+    def _gradients(self) -> dict["_Slot", Tensor]:
+        gradients = ((slot, slot.parameter.grad) for slot in self._slots.values())
+        return {slot: g.to_local() for slot, g in gradients if isinstance(g, DTensor)}
 
+    @torch.no_grad()
     def grad_norm(self) -> float:
         """The norm of the whole gradient. Every rank must call it, and gets the same bits."""
         gradients = self._gradients()
-        numels = [self._parameters[name].numel() for name in gradients]
-        return global_norm(list(gradients.values()), numels, self._is_copy)
+        return global_norm(list(gradients.values()), [s.numel for s in gradients], self._is_copy)
 
+    @torch.no_grad()
     def step(self, lr: float, grad_norm: float) -> None:
-        for name, gradient in self._gradients().items():
-            if 0 < self._clip < grad_norm:
-                gradient *= self._clip / grad_norm
-            # FSDP may move a shard to new memory in its first forward pass.
-            self._shards[name].data = local_rows(self._parameters[name])
-            self._shards[name].grad = gradient
-        for group in self._adamw.param_groups:
-            group["lr"] = lr
-        self._adamw.step()
-        self._adamw.zero_grad()
+        config, gradients = self._config, self._gradients()
+        for decays in True, False:
+            slots = [slot for slot in gradients if slot.decays == decays]
+            # Looked up each time, as FSDP may move a shard in its first forward pass.
+            shards = [slot.parameter.to_local() for slot in slots]
+            weights, grads = list(map(_padded, shards)), [_padded(gradients[s]) for s in slots]
+            for gradient in grads if 0 < config.clip < grad_norm else ():
+                gradient *= config.clip / grad_norm
+            adamw(
+                weights,
+                grads,
+                exp_avgs=[slot.exp_avg for slot in slots],
+                exp_avg_sqs=[slot.exp_avg_sq for slot in slots],
+                max_exp_avg_sqs=[],
+                state_steps=[slot.step for slot in slots],
+                fused=True,
+                amsgrad=False,
+                beta1=config.beta1,
+                beta2=config.beta2,
+                lr=lr,
+                weight_decay=config.weight_decay * decays,
+                eps=config.eps,
+                maximize=False,
+            )
+            for shard, padded in zip(shards, weights, strict=True):
+                if padded is not shard:
+                    shard.view(-1).copy_(padded[: shard.numel()])
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the live state, named and sharded as torch.distributed.checkpoint has them."""
-        return {"state": self._views}
+        return {"state": {name: slot.views for name, slot in self._slots.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, shard in self._shards.items():
-            for key, value in self._adamw.state[shard].items():
-                value.copy_(local_rows(state["state"][name][key]))
+        for name, slot in self._slots.items():
+            for key, view in slot.views.items():
+                if (value := state["state"][name][key]) is not view:
+                    local_rows(view).copy_(local_rows(value))
 
 
-def _sharded_like(parameter: Tensor, local: Tensor) -> DTensor:
-    assert isinstance(parameter, DTensor)
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(
-        local, mesh, placements, shape=parameter.shape, stride=parameter.stride()
-    )
+class _Slot:
+    """One parameter's state. It exists from the start, so that a restore has something to fill."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        assert isinstance(parameter, DTensor)
+        self.parameter, self.numel, self.decays = parameter, parameter.numel(), parameter.dim() > 1
+        shard = local_rows(parameter)
+        self.step = torch.zeros((), device=shard.device)
+        self.exp_avg, self.exp_avg_sq = (_padded(torch.zeros_like(shard)) for _ in range(2))
+        self.views = {"step": self.step}
+        for name, moment in ("exp_avg", self.exp_avg), ("exp_avg_sq", self.exp_avg_sq):
+            self.views[name] = DTensor.from_local(
+                moment.view(-1)[: shard.numel()].view(shard.shape),
+                parameter.device_mesh,
+                parameter.placements,
+                shape=parameter.shape,
+                stride=parameter.stride(),
+            )
+
+
+def _padded(shard: Tensor) -> Tensor:
+    """The shard if it fills whole vector registers, and otherwise a flat copy that does.
+
+    The fused kernel rounds leftover elements otherwise, and the cut decides which are left over.
+    """
+    missing = -shard.numel() % _LANES
+    return nn.functional.pad(shard.view(-1), (0, missing)) if missing else shard

@@ -13,7 +13,7 @@ import train
 
 def optimizer_state():
     def forget(self, state):
-        for moments in self._adamw.state.values():
+        for moments in self.state_dict()["state"].values():
             for value in moments.values():
                 value.zero_()
 

@@ -30,22 +30,6 @@ def test_all_three_generators_follow_from_the_seed_and_the_purpose():
         assert not draw(0, "train", 8) & draw(*other)
 
 
-def test_adamw_gives_the_same_bits_in_vector_lanes_and_in_the_scalar_tail():
-    """The promise rests on this, since the shard boundaries decide which elements are which."""
-
-    def updated(weight, gradients):
-        adamw = torch.optim.AdamW([weight := weight.clone()], weight_decay=0.1, foreach=True)
-        for gradient in gradients:
-            weight.grad = gradient.clone()
-            adamw.step()
-        return weight
-
-    torch.manual_seed(0)
-    weight, gradients = torch.randn(1024), torch.randn(4, 1024)
-    pieces = map(updated, weight.split(3), gradients.split(3, dim=1))
-    assert torch.equal(torch.cat(list(pieces)), updated(weight, gradients))
-
-
 def test_the_model_is_causal_and_samples_only_real_tokens():
     torch.manual_seed(0)
     model = gpt.GPT(gpt.GPTConfig(2, 2, 16, 8, vocab_size=64), vocab_size=5)
