@@ -1,6 +1,6 @@
 """Fault tolerance for a PyTorch training loop. It knows nothing of GPTs, text or Hydra.
 
-The same bits on any number of ranks:  gradients, norm, rng, sharding
+The same bits on any number of ranks:  gradients, norm, rng, sharding, window
 The same bits after any failure:       checkpoint, timeline, launcher
 Noticing one, and going on:             pulse, watchdog, elastic, stop
 Undoing a loss spike:                  spike

@@ -1,6 +1,7 @@
 """All that differs between a CPU and a GPU."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import time
@@ -12,6 +13,7 @@ import torch
 from ft.errors import InputError
 
 CPU_RANKS = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _MKL_FUNCTIONS = "acos asin atan cos erf erfc erfinv exp log log10 log2 sin sqrt tan tanh trunc"
 
 # Dense bf16 TFLOP/s, for MFU. The first name that the device's name contains wins.
@@ -69,9 +71,17 @@ def claim(device_type: str, local_rank: int) -> torch.device:
         # one may get a cruder kernel (pytorch/pytorch#188792), and every restart has a first call.
         for name in _MKL_FUNCTIONS.split():
             getattr(torch.ones(1), name)()
+        _keep_freed_memory()
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give each step's activations back, and the next step would fault them in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def backend(device: torch.device) -> str:
@@ -90,6 +100,11 @@ def compute_dtype(device: torch.device, precision: str) -> torch.dtype:
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bf16" if native else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def chunk_numel(device: torch.device) -> int:
+    """For several passes over a tensor: what fits a core's cache, or is worth a kernel launch."""
+    return 1 << (24 if device.type == "cuda" else 16)
 
 
 def compile_pays(device: torch.device) -> bool:

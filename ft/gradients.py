@@ -5,7 +5,7 @@ the world size. Here each rank instead receives its shard of every micro-batch's
 all-to-all, and adds them up itself: ((g0 + g1) + g2) + ..., just as one process would.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,15 +13,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ft import window
 from ft.errors import InputError
 from ft.group import Group
-from ft.sharding import ParallelConfig, units
+from ft.sharding import Collective, ParallelConfig, units
 
 _ADVICE = "so its bits would depend on the number of ranks. Use parallel.reduce=native"
 _SKIPS_PARAMETERS = "this model leaves parameters out of some backward passes"
 
 
-class _OrderedFold:
+class _OrderedFold(Collective):
     """What FSDP calls in place of one unit's reduce-scatter."""
 
     def __init__(self, shard_numel: int) -> None:
@@ -29,24 +30,23 @@ class _OrderedFold:
         self.total: Tensor | None = None  # of the step's earlier rounds
         self.senders = 0  # the ranks that have a micro-batch in this round
 
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
     ) -> None:
         if output_tensor.numel() != self.shard_numel:  # the ranks would send unequal messages
             raise InputError(f"{_SKIPS_PARAMETERS}, {_ADVICE}")
-        received = torch.empty_like(input_tensor)
-        dist.all_to_all_single(received, input_tensor, group=group)
-        # An idle rank's part is dropped, not multiplied by zero: zero times NaN is NaN.
-        first, *rest = received.view(group.size(), -1)[: self.senders]
-        if self.total is None:
-            output_tensor.copy_(first)
+        if window.current:
+            window.current.all_to_all(received := input_tensor)
         else:
-            torch.add(self.total, first, out=output_tensor)
+            received = torch.empty_like(input_tensor)
+            dist.all_to_all_single(received, input_tensor, group=group)
+        # An idle rank's part is dropped, not multiplied by zero: zero times NaN is NaN.
+        parts = list(received.view(group.size(), -1)[: self.senders])
+        total, *rest = parts if self.total is None else [self.total, *parts]
         for part in rest:
-            output_tensor += part
+            total = torch.add(total, part, out=output_tensor)
+        if not rest:
+            output_tensor.copy_(total)
         self.total = output_tensor
 
 
@@ -77,7 +77,7 @@ class Gradients:
             counted.update(map(id, own))
             # On one rank FSDP calls no hook, and its own accumulation is the same fold.
             if self._ordered and group.size > 1:
-                self._folds.append(_OrderedFold(sum(_padded_numel(p) for p in own)))
+                self._folds.append(_OrderedFold(sum(map(_padded_numel, own))))
                 unit.set_custom_reduce_scatter(self._folds[-1])  # type: ignore[arg-type]
 
     def micro_batches(self, count: int) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """The ranks of one generation, and the small exchanges by which they decide things together.
 
-Everything here travels as CPU tensors over gloo, so it never queues behind GPU work, and as
-JSON, so nothing from the network is unpickled.
+Everything here travels as CPU tensors, so it never queues behind GPU work, and as JSON, so
+nothing from the network is unpickled.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ft import device
+from ft import device, window
 from ft.errors import Fatal, InputError
 
 T = TypeVar("T")
@@ -59,17 +59,18 @@ class Group:
         backend = device.backend(own)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
         group = cls(rank, size, own, node or socket.gethostname())
-        return replace(group, nodes=tuple(group.gather(int(os.environ.get("GROUP_RANK", 0)))))
+        nodes = tuple(group.gather(int(os.environ.get("GROUP_RANK", 0))))
+        if own.type == "cpu" and size > len(set(nodes)) == 1 and hasattr(os, "memfd_create"):
+            window.open_among(rank, size, group.gather)
+        return replace(group, nodes=nodes)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         encoded = json.dumps(value).encode()
         longest = torch.tensor([len(encoded)])
-        dist.all_reduce(longest, dist.ReduceOp.MAX)
+        window.all_reduce(longest, largest=True)
         mine = torch.frombuffer(bytearray(encoded.ljust(int(longest))), dtype=torch.uint8)
-        parts = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(parts, mine)
-        return [json.loads(part.numpy().tobytes()) for part in parts]
+        return [json.loads(part.tobytes()) for part in window.all_gather(mine).numpy()]
 
     def lead(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone, and give every rank its result or its `Fatal` error.
@@ -115,5 +116,5 @@ class Group:
         mine = table[self.rank : count : self.size]
         mine.copy_(torch.stack(list(results))[: len(mine)])
         table[count:] = torch.tensor(votes)
-        dist.all_reduce(table)
+        window.all_reduce(table)
         return table[:count].tolist(), table[count:].bool().tolist()

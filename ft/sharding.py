@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from ft import device
+from ft import device, window
 from ft.errors import InputError
 from ft.group import TIMEOUT, Group
 from ft.rng import seed_all
@@ -26,7 +27,7 @@ class ParallelConfig:
     zero: int = 3  # 2 keeps the gathered weights for a whole step; 3 frees them after each use
     reduce: str = "ordered"  # or native: FSDP's own sum, whose bits depend on the number of ranks
     replicas: int = 1  # HSDP: so many copies of the model, each sharded over adjacent ranks
-    min_unit_mb: float = 4.0  # smaller blocks are gathered with the rest of the model, at once
+    min_unit_mb: float = 16.0  # smaller blocks are gathered with the rest of the model, at once
     precision: str = "auto"  # of the forward and backward pass: bf16 or fp32
     compile: bool | str = "auto"
     activation_checkpointing: bool | str = "auto"
@@ -76,7 +77,25 @@ def shard(
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=config.zero == 3)
     # The root's weights are the first that the backward pass needs, so they stay gathered.
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    if config.replicas == 1 and window.current:
+        for unit in units(model):
+            unit.set_custom_all_gather(_GatherThrough(window.current))  # type: ignore[arg-type]
     model.to_empty(device=group.device)
+
+
+class Collective:
+    """What FSDP calls in place of one of its own. It asks us for the buffers, too."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+@dataclass
+class _GatherThrough(Collective):
+    window: window.Window
+
+    def __call__(self, output_tensor: Tensor, **_: Any) -> None:
+        self.window.all_gather(output_tensor)  # FSDP's input is this rank's part of it
 
 
 @functools.cache  # a rollback builds the model again, and must not leave groups behind

@@ -4,11 +4,13 @@ import faulthandler
 import json
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from ft import window
 
 
 @dataclass
@@ -25,7 +27,8 @@ class Evidence:
             file.seek(0)
             stacks = file.read()
         records = _flight_recorder()
-        entered, waiting_in = 0, None
+        entered = window.progress.entered
+        waiting_in = "window" if window.progress.waiting else None
         for record in records.values():
             # The peer tier sends and receives on a thread. `state` is no guide: on gloo it stays
             # "scheduled".
@@ -37,7 +40,7 @@ class Evidence:
             entered += sum({e["pg_id"]: e["collective_seq_id"] for e in entries}.values())
             pending = (entry["profiling_name"] for entry in entries if not entry["retired"])
             waiting_in = waiting_in or next(pending, None)
-        return cls(stacks, records, entered, waiting_in)
+        return cls(stacks, records | {"window": asdict(window.progress)}, entered, waiting_in)
 
     def save(self, folder: Path, rank: int) -> None:
         stack_file(folder, rank).write_text(self.stacks)

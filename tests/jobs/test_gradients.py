@@ -176,6 +176,8 @@ def norm_cases():
     yield [torch.randn(5000, generator=rng).mul(8).exp()]  # values across 25 decades
     yield [torch.full((2**16 - 1,), 2 - 2.0**-23)]  # as near to overflow as an input can come
     yield [torch.zeros(7)]
+    # Several bundles, of which the second is one tensor of many chunks.
+    yield [torch.randn(n, generator=rng) / n for n in (3, 2**20 + 1, 2**19, 2**19, 5)]
     for special in math.nan, -math.inf:
         yield [torch.ones(3), torch.tensor([1.0, 2.0, special])]
 
@@ -193,3 +195,26 @@ def test_the_norm_is_accurate_and_the_same_however_it_is_cut():
     assert whole == pytest.approx(exact, rel=1e-6, abs=0, nan_ok=True)
     for ranks in 2, 3:
         assert repr(on_ranks(ranks, norms)) == repr([whole] * ranks)
+
+
+def updated(group, threads):
+    """Each number of ranks leaves other elements over, beyond the last whole vector register."""
+    torch.set_num_threads(threads)
+    with torch.device("meta"):
+        model = nn.Linear(131, 509)
+    ft.shard(model, [], ft.ParallelConfig(), group)
+    ft.initialise(model.named_parameters(), fill, seed=0)
+    optimizer = ft.Optimizer(model, ft.OptimConfig())
+    for step in range(4):
+        for name, parameter in model.named_parameters():
+            parameter.grad = torch.empty_like(parameter)
+            ft.initialise([(name, parameter.grad)], fill, seed=step + 1)
+        optimizer.step(0.01, optimizer.grad_norm())
+    return [p.full_tensor().detach().numpy().tobytes().hex() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_update_is_the_same_however_it_is_cut(threads):
+    (whole,) = on_ranks(1, updated, threads)
+    for ranks in 2, 3:
+        assert on_ranks(ranks, updated, threads) == [whole] * ranks

@@ -31,7 +31,7 @@ def test_a_sleeping_a_frozen_and_a_spinning_rank_are_each_named(run, reference):
         assert all("in train" in stack for stack in stacks)
         assert ["in _inflict" in stack for stack in stacks] == [r == hang["rank"] for r in range(3)]
         recorder = json.loads((folder / f"rank-{witness}-flight-recorder.json").read_text())
-        assert not recorder["gloo"]["entries"][-1]["retired"]
+        assert recorder["window"]["waiting"]
 
 
 def test_a_slow_first_step_and_a_slow_save_are_no_hang(run):
