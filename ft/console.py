@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ft import jsonl
 from ft.rundir import RunDir
 
-_REFRESH_S = 0.2
+_REFRESH_S = 0.5
 _PLAIN_LINE_EVERY_S = 10.0
 _INTERVAL_NEWS_S = 600.0
 _RULES = {

@@ -69,7 +69,10 @@ def _receipt(config: WandbConfig, run: RunDir) -> Path:
 
 
 def _copy(connection: Connection, config: WandbConfig, run: RunDir) -> None:
-    os.nice(19)
+    try:  # a rank that wakes takes the core from an idle task at once, but not from a nice one
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    except (AttributeError, OSError):
+        os.nice(19)
     (run.path / "wandb").mkdir(exist_ok=True)
     with (run.path / "wandb" / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # one node mirrors, and the next takes over if it dies

@@ -40,6 +40,7 @@ from ft.watchdog.limits import Limits
 from ft.watchdog.watch import Stall, Watch
 
 _POLL_S = 0.1
+_WATCH_EVERY_S = 0.25  # while the ranks train. Each look takes a core from them.
 _NO_LAST_SAVE = "stopped without a last save"
 
 
@@ -162,7 +163,7 @@ class _Agent(SimpleElasticAgent):
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         crew, lookout = self._crew, self._nodes.lookout
         assert crew
-        self._wait()
+        self._wait(_POLL_S if lookout else _WATCH_EVERY_S)
         stalls = self._watch.stalls()
         if worker_group.group_rank == 0:
             with contextlib.suppress(OSError):
@@ -210,12 +211,12 @@ class _Agent(SimpleElasticAgent):
         if verdict.failed:
             self._progress.spend_restart()
 
-    def _wait(self) -> bool:
+    def _wait(self, seconds: float = _POLL_S) -> bool:
         """Let a moment pass, and end here if the run has. Returns whether this node is leaving."""
         if self._crew:
-            self._crew.listen(_POLL_S)
+            self._crew.listen(seconds)
         else:
-            time.sleep(_POLL_S / 2)
+            time.sleep(seconds / 2)
         # A finished run must not be failed, or started again, by its ranks' last gasps.
         if self._progress.has_finished():
             raise Over(Verdict(status=Exit.FINISHED))
