@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TORCHFT := .venv/torchft/torchft/__init__.py
 
 .DEFAULT_GOAL := help
-.PHONY: help install train chaos soak test test-fast test-slurm lint format lock
+.PHONY: help install train chaos soak bench bench-gpu test test-fast test-gpu test-slurm lint format lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -17,13 +18,22 @@ chaos: $(INSTALLED) ## Train under random faults and compare the bytes. ARGS="--
 	@exec $(BIN)/ftgpt chaos $(value ARGS)
 
 soak: $(INSTALLED) ## The same, seed after seed, until 419 faults have fired
-	@exec $(BIN)/python bench/soak.py $(value ARGS)
+	@exec $(BIN)/python -m bench.soak $(value ARGS)
+
+bench: $(TORCHFT) ## Compare ftgpt with the alternatives, for an hour. Some: ARGS="speed stall"
+	@exec $(BIN)/python -m bench $(value ARGS)
+
+bench-gpu: $(INSTALLED) ## Time GPT-2 124M on one GPU, against a plain compiled loop
+	@exec $(BIN)/python -m bench.gpu $(value ARGS)
 
 test: $(INSTALLED) ## Run every test
 	$(BIN)/pytest -n 2 $(value ARGS)
 
 test-fast: $(INSTALLED) ## Run the tests that start no training job
 	$(BIN)/pytest -n 2 --ignore tests/jobs $(value ARGS)
+
+test-gpu: $(INSTALLED) ## Kill and resume on a GPU, and compare the bytes
+	$(BIN)/python -m pytest tests/gpu $(value ARGS)
 
 test-slurm: $(INSTALLED) ## Preempt examples/train.sbatch on a Slurm of its own. Needs root
 	unshare --net $(BIN)/pytest tests/slurm $(value ARGS)
@@ -47,6 +57,10 @@ $(INSTALLED): requirements.lock pyproject.toml | .venv/pyvenv.cfg
 	@echo "Installing the locked dependencies into .venv"
 	$(BIN)/python -m pip install --quiet --requirement requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+$(TORCHFT): bench/requirements.txt | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/torchft --requirement $<
 	@touch $@
 
 .venv/pyvenv.cfg:

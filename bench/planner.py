@@ -1,4 +1,4 @@
-"""The planner's forecast beside a real run under random kills: `bench/planner.py MTBF [overrides]`.
+"""The planner beside a real run under random kills: `python -m bench.planner MTBF [overrides]`.
 
 The forecast comes from a short run before it, so it has seen none of what it is held against.
 Exits with 1 if the two are more than 5 points apart.

@@ -1,4 +1,4 @@
-"""Preparing some text, and ten times as much: `bench/preparation.py TEXT [TOKENIZER]`."""
+"""Preparing some text, and ten times as much: `python -m bench.preparation TEXT [TOKENIZER]`."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""Logits here and in `transformers`, imported and exported: `bench/published.py HUB_NAME`."""
+"""Logits here and in `transformers`, both ways: `python -m bench.published HUB_NAME`."""
 
 import sys
 import tempfile

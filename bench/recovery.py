@@ -1,14 +1,13 @@
-"""How long a fault keeps a run from training: `bench/recovery.py SCENARIO [overrides]`.
+"""How long hangs and lost nodes stop a run: `python -m bench.recovery SCENARIO [overrides]`.
 
-Each time is from the blow to the first step that the next group finishes. Every run of ours is
-compared, byte for byte, with an undisturbed one.
+Each time is from the blow to the first step that the next group finishes. Every run is compared,
+byte for byte, with an undisturbed one.
 """
 
 import argparse
 import contextlib
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,30 +18,16 @@ from pathlib import Path
 from ft import harness, jsonl
 from ft.harness import Job
 
-HERE = Path(__file__).parent
-TRAIN = [sys.executable, str(HERE.parent / "train.py")]
-# torchrun's store listens on every interface, so it gets a network of its own.
-ISOLATED = [
-    "unshare",
-    "--net",
-    "--map-root-user",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "-",
-]
-TORCHRUN = [*ISOLATED, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-STOCK = [*TORCHRUN, "--max-restarts=99", "--master-addr=127.0.0.1", str(HERE / "stock.py")]
-ROUNDS, KILLS = 3, 4
+TRAIN = [sys.executable, str(Path(__file__).parent.parent / "train.py")]
 
 
 class Bench:
     def __init__(self, folder: Path, overrides: Sequence[str]) -> None:
         self.folder, self.overrides = folder, overrides
 
-    def start(self, name: str, *overrides: str, command: Sequence[str] = TRAIN) -> Job:
+    def start(self, name: str, *overrides: str) -> Job:
         run_dir = self.folder / name
-        return Job([*command, f"run.dir={run_dir}", *overrides, *self.overrides], run_dir, 1800)
+        return Job([*TRAIN, f"run.dir={run_dir}", *overrides, *self.overrides], run_dir, 1800)
 
     def finish(self, *jobs: Job, overrides: Sequence[str] = ()) -> None:
         """Let the run end, and hold it against an undisturbed one."""
@@ -64,27 +49,6 @@ def step_time(job: Job, since: float, steps: int = 1) -> float:
 
     job.wait_until(lambda: len(times()) >= steps, "a step", every_s=0.5)  # the job needs the cores
     return times()[steps - 1]
-
-
-def kill(bench: Bench) -> None:
-    """SIGKILL of a worker, against stock torchrun with `dcp.load`. The two take turns."""
-    contenders = {"ftgpt": (TRAIN, []), "torchrun": (STOCK, ["checkpoint.every=10"])}
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for round_ in range(ROUNDS):
-        for name, (command, overrides) in contenders.items():
-            with bench.start(f"{name}-{round_}", *overrides, command=command) as job:
-                blow = 0.0
-                for number in range(KILLS):
-                    step_time(job, blow, steps=30 if number else 100)
-                    blow = time.time()
-                    job.signal_worker(number % 2)
-                    seconds[name].append(step_time(job, blow) - blow)
-                if name == "ftgpt":
-                    bench.finish(job)
-    for name, times in seconds.items():
-        print(f"{name:9} {statistics.median(times):5.2f} s ({min(times):.2f} to {max(times):.2f})")
-    ours, theirs = map(statistics.median, seconds.values())
-    print(f"{theirs / ours:.1f} times as fast, over {ROUNDS * KILLS} kills each")
 
 
 def hang(bench: Bench) -> None:
@@ -141,9 +105,7 @@ def nodes(bench: Bench) -> None:
 
 
 def main() -> None:
-    scenarios: dict[str, Callable[[Bench], None]] = {
-        f.__name__: f for f in (kill, hang, load, nodes)
-    }
+    scenarios: dict[str, Callable[[Bench], None]] = {f.__name__: f for f in (hang, load, nodes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenario", choices=scenarios)
     parser.add_argument("overrides", nargs="*")

@@ -1,4 +1,4 @@
-"""What the spike guard does to real runs: `bench/spikes.py SCENARIO [overrides]`."""
+"""What the spike guard does to real runs: `python -m bench.spikes SCENARIO [overrides]`."""
 
 import argparse
 import random
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib import pyplot
-from recovery import Bench
 
+from bench.recovery import Bench
 from ft import RunDir
 
 SEEDS = 5

@@ -1,0 +1,1 @@
+"""Measurements. `python -m bench` runs the comparisons; each other script says what it is for."""

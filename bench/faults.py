@@ -1,0 +1,125 @@
+"""What a failure costs ftgpt, and its rivals."""
+
+import collections
+import contextlib
+import itertools
+import random
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import psutil
+
+from bench.arena import Arena, Steps
+from bench.figures import Comparison
+from bench.rivals.recipe import HANG
+from ft import jsonl
+from ft.checkpoint.interval import young
+from ft.harness import Job
+
+MTBF_S = 20.0
+TIMEOUT_S = 5.0  # for the rivals: the least that ftgpt's watchdog settles on
+CALM_S = 60.0
+SETTLED_STEPS = 20
+FAULTS = [signal.SIGKILL] * 4 + [HANG]
+WEATHERS = {"kills": 4, "a fifth hangs": 5}  # each is the run up to so many faults
+TORCHRUN = "torchrun with DCP"
+
+
+def recoveries(start: Callable[[], Job], ranks: int, kills: int = 3) -> Iterator[float]:
+    """The seconds from a SIGKILL to the first step that the next group finishes."""
+
+    def restarts() -> list[float]:
+        rows = job.events("start") or job.events("worker", rank=0)
+        return [row["time"] for row in rows if row["time"] > blow]
+
+    with start() as job:
+        steps, since = Steps(job), 0.0
+        for number in range(kills):
+            steps.wait(SETTLED_STEPS, after=since)
+            blow = _hurt(job, number % ranks, signal.SIGKILL)
+            job.wait_until(lambda: bool(restarts()), "a restart", every_s=0.25)
+            since = steps.wait(after=restarts()[0])["time"]
+            yield since - blow
+
+
+def recovery(arena: Arena, rounds: int) -> Iterator[Comparison]:
+    ours: list[float] = []
+    theirs: list[float] = []
+    for _ in range(rounds):
+        ours += recoveries(arena.ftgpt, arena.ranks)
+        theirs += recoveries(lambda: arena.torchrun(save_every=SETTLED_STEPS // 2), arena.ranks)
+    yield Comparison("SIGKILL to the next step", ours, TORCHRUN, theirs, "s", inverse=True)
+
+
+def goodput(arena: Arena, rounds: int, save_s: float) -> Iterator[Comparison]:
+    """`save_s` is what `dcp.async_save` adds to a run, from which torchrun gets its interval."""
+    with arena.torchrun() as job:
+        first, last = (Steps(job).wait(n * SETTLED_STEPS)["time"] for n in (1, 2))
+    every = max(round(young(save_s, MTBF_S) * SETTLED_STEPS / (last - first)), 1)
+    starters: dict[str, Callable[[], Job]] = {
+        "ftgpt": lambda: arena.ftgpt(f"checkpoint.mtbf={MTBF_S}"),
+        f"{TORCHRUN}, every {every} steps": lambda: arena.torchrun(
+            save_every=every, timeout_s=TIMEOUT_S
+        ),
+        "torchft": lambda: arena.torchft(timeout_s=TIMEOUT_S),
+    }
+    rates, shares = collections.defaultdict(list), collections.defaultdict(list)
+    losses: dict[int, float] = {}
+    for round_, (name, start) in itertools.product(range(rounds), starters.items()):
+        calm = _endure(start, CALM_S, [], arena.ranks, round_)
+        hurt = _endure(start, len(FAULTS) * MTBF_S, FAULTS, arena.ranks, round_)
+        for row in [*calm, *hurt] if name == "ftgpt" else ():
+            if losses.setdefault(row["step"], row["loss"]) != row["loss"]:
+                raise RuntimeError(f"two of ftgpt's runs differ at step {row['step']}")
+        for weather, faults in WEATHERS.items():
+            rates[weather, name].append(rate := useful_rate(hurt, faults * MTBF_S))
+            shares[weather, name].append(100 * rate / useful_rate(calm, CALM_S))
+    for weather, name in itertools.product(WEATHERS, list(starters)[1:]):
+        for what, table, unit in ("Goodput", shares, "%"), ("Useful work", rates, "tokens/s"):
+            ours, theirs = table[weather, "ftgpt"], table[weather, name]
+            yield Comparison(f"{what}, {weather}", ours, name, theirs, unit)
+
+
+def useful_rate(rows: Sequence[jsonl.Row], seconds: float) -> float:
+    """Tokens a second, from the first step to the first after `seconds` that is not a repeat."""
+    first, end = rows[0], rows[0]["time"] + seconds
+    best = max(row["tokens"] for row in rows if row["time"] <= end)
+    last = next(row for row in rows if row["tokens"] > best)
+    return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
+
+
+def _endure(
+    start: Callable[[], Job], seconds: float, faults: Sequence[int], ranks: int, seed: int
+) -> list[jsonl.Row]:
+    """Each fault comes at a random moment in the first half of a stretch of its own."""
+    rng = random.Random(seed)
+    with start() as job:
+        began = (steps := Steps(job)).wait()["time"]
+        for number, fault in enumerate(faults):
+            _sleep_until(began + MTBF_S * (number + rng.uniform(0.1, 0.5)))
+            _hurt(job, rng.randrange(ranks), fault)
+        _sleep_until(began + seconds)
+        steps.wait(beyond=max(row["tokens"] for row in steps.read()))
+        return steps.read()
+
+
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(moment - time.time(), 0))
+
+
+def _hurt(job: Job, rank: int, number: int) -> float:
+    """Signal a rank, as soon as it has a process that has set its handlers. Returns when."""
+
+    def workers() -> list[psutil.Process]:
+        ours = [row["workers"][rank] for row in job.events("start")]
+        pid = (ours or job.events("worker", rank=rank))[-1]["pid"]
+        family = psutil.Process(job.process.pid).children(recursive=True)
+        return [process for process in family if process.pid == pid]
+
+    while True:
+        job.wait_until(lambda: bool(workers()), f"rank {rank}", every_s=0.25)
+        with contextlib.suppress(IndexError, psutil.NoSuchProcess):
+            worker, now = workers()[0], time.time()
+            worker.send_signal(number)
+            return now
