@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 import ft
-from ft import console
 
 MICRO_BATCHES = 5
 CHECKPOINTS = ft.CheckpointConfig(every=50, memory_every=1)
@@ -67,7 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=1000)
     given = parser.parse_args()
     ft.launcher.fork_now()
-    with (run := given.run).lock(), console.show(run):
+    with (run := given.run).lock(), ft.console.show(run):
         run.create(config={}, environment={})
         status = ft.launch(ft.LaunchConfig(), given.ranks, run, work, str(run.path), given.steps)
     sys.exit(status)

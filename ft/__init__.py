@@ -8,6 +8,7 @@ Proof that it is so:                   inject, harness, chaos
 What failures cost:                    report, planner
 """
 
+from ft import console, harness, launcher, pulse
 from ft.checkpoint import (
     Checkpoint,
     CheckpointConfig,
@@ -58,11 +59,15 @@ __all__ = [
     "Stragglers",
     "WatchdogConfig",
     "Weights",
+    "console",
     "find_checkpoint",
+    "harness",
     "inference",
     "initialise",
     "launch",
+    "launcher",
     "learning_rate",
+    "pulse",
     "seed_all",
     "shard",
 ]

@@ -13,6 +13,8 @@ from tqdm import tqdm
 from ft import jsonl
 from ft.rundir import RunDir
 
+__all__ = ["show"]
+
 _REFRESH_S = 0.5
 _PLAIN_LINE_EVERY_S = 10.0
 _INTERVAL_NEWS_S = 600.0

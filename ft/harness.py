@@ -20,6 +20,8 @@ from ft.checkpoint.manifest import Manifest
 from ft.checkpoint.storage import Storage
 from ft.rundir import RunDir
 
+__all__ = ["Job", "final_state", "first_difference"]
+
 _REPRODUCIBLE = ("loss", "grad_norm", "lr", "tokens")
 
 

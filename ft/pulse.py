@@ -9,6 +9,8 @@ import ctypes
 from collections.abc import Iterator
 from enum import IntEnum
 
+__all__ = ["during", "enter", "tick"]
+
 # Saves run beside training, so each has a lane of its own. Lane 0 is the training thread's.
 TIER_PHASES = {"memory": "snapshot", "peer": "send", "disk": "save"}
 BACKGROUND = tuple(TIER_PHASES.values())
