@@ -33,7 +33,7 @@ test-fast: $(INSTALLED) ## Run the tests that start no training job
 	$(BIN)/pytest -n 2 --ignore tests/jobs $(value ARGS)
 
 test-gpu: $(INSTALLED) ## Kill and resume on a GPU, and compare the bytes
-	$(BIN)/python -m pytest tests/gpu $(value ARGS)
+	$(BIN)/python -m pytest --noconftest tests/gpu $(value ARGS)
 
 test-slurm: $(INSTALLED) ## Preempt examples/train.sbatch on a Slurm of its own. Needs root
 	unshare --net $(BIN)/pytest tests/slurm $(value ARGS)

@@ -1,12 +1,12 @@
 """For what must be measured from inside the ranks, around train.py's own `Trainer`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import data
 import ft
-from configs import Config
+from configs import Config, command_line
 from ft import device
 from train import Trainer
 
@@ -30,8 +30,13 @@ class Rank:
         self.group.lead(lambda: self.run.log_event("measured", what=what, value=largest))
 
 
-def launch(cfg: Config, *measures: Callable[[Rank], Any]) -> int:
-    """Call each of `measures` on new ranks, in one run."""
+def main(*measures: Callable[[Rank], Any]) -> int:
+    """Call each of `measures` on new ranks, in the run that the command line describes."""
+    ft.launcher.fork_now()
+    return command_line.run(lambda cfg: _launch(cfg, measures))
+
+
+def _launch(cfg: Config, measures: Sequence[Callable[[Rank], Any]]) -> int:
     corpus, ranks = data.prepare(cfg.data), device.ranks(cfg.train.device, cfg.launch.nproc)
     once, patient = replace(cfg.launch, max_restarts=0), ft.WatchdogConfig(timeout=3600)
     with (run := ft.RunDir(cfg.run.dir)).lock():

@@ -11,7 +11,6 @@ import train
 from bench import inside
 from bench.arena import Arena
 from bench.figures import median, row
-from configs import command_line
 
 # By the last step, a rank has filled two slots and flushed one.
 SAVES = ["train.steps=5", "checkpoint.memory_every=2", "checkpoint.every=4"]
@@ -49,4 +48,4 @@ def _resume(rank: inside.Rank) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command_line.run(lambda cfg: inside.launch(cfg, _start, _resume, _resume)))
+    sys.exit(inside.main(_start, _resume, _resume))

@@ -20,7 +20,6 @@ import ft
 from bench import inside
 from bench.arena import Arena, Measured
 from bench.figures import Comparison, median, number, row
-from configs import command_line
 from ft.sharding import local_rows
 from train import Trainer
 
@@ -135,4 +134,4 @@ def _save_and_restore(rank: inside.Rank) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command_line.run(lambda cfg: inside.launch(cfg, _save_and_restore)))
+    sys.exit(inside.main(_save_and_restore))
