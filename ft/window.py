@@ -1,8 +1,8 @@
 """A short cut for CPU ranks on one machine: a step's collectives go through shared memory.
 
 gloo would pass each through three threads and loopback TCP, all on cores that training needs. Here
-a rank writes its part, and says so with a byte down a pipe to each of the others. When it dies its
-pipes close, which breaks their wait. On GPUs, and across machines, there is no window.
+a rank writes its part, and says so down a pipe to each of the others. When it dies its pipes
+close, which breaks their wait. On GPUs, and across machines, there is no window.
 """
 
 import contextlib
@@ -44,29 +44,33 @@ class Window:
 
     def all_gather(self, parts: Tensor) -> None:
         """In place: `parts` has a part for each rank, and so far only this rank's is filled."""
-        self._swap(parts, [self._rank] * self._size)
+        self._swap(parts, [self._rank] * self._size, "all-gather")
 
     def all_to_all(self, parts: Tensor) -> None:
         """In place: part k goes to rank k, and what rank k has for us takes its place."""
-        self._swap(parts, list(range(self._size)))
+        self._swap(parts, list(range(self._size)), "all-to-all")
 
-    def _swap(self, parts: Tensor, outgoing: list[int]) -> None:
+    def _swap(self, parts: Tensor, outgoing: list[int], name: str) -> None:
+        note = f"an {name} of {parts.nbytes:15} bytes".encode()  # all of one length
         for piece in parts.view(torch.uint8).view(self._size, -1).split(self._cell_bytes, dim=1):
             cells = next(self._halves)[..., : piece.size(1)]
             for other in self._others:
                 cells[self._rank, other] = piece[outgoing[other]]
-            self._wait_for_all()
+            self._wait_for_all(note)
             for other in self._others:
                 piece[other] = cells[other, self._rank]
 
-    def _wait_for_all(self) -> None:
+    def _wait_for_all(self, note: bytes) -> None:
         progress.entered, progress.waiting = progress.entered + 1, True
         for pipe in self._outlets:
             with contextlib.suppress(BrokenPipeError):  # we hear of that death below
-                pipe.write(b".")
+                pipe.write(note)
         for other, pipe in zip(self._others, self._inlets, strict=True):
-            if not pipe.read(1):
+            if not (theirs := pipe.read(len(note))):
                 raise dist.DistError(f"rank {other} has gone")
+            if theirs != note:
+                both = b" ".join((note + b" met " + theirs).split()).decode()
+                raise RuntimeError(f"ranks {self._rank} and {other} are out of step: {both}")
         progress.waiting = False
 
 

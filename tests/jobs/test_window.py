@@ -61,6 +61,17 @@ def test_a_rank_that_has_gone_breaks_the_wait():
     assert on_ranks(2, wait_for_one_that_has_gone) == ["rank 1 has gone", None]
 
 
+def differ(group):
+    with pytest.raises(RuntimeError) as error:
+        window.all_gather(torch.zeros(1 + group.rank))
+    return str(error.value)
+
+
+def test_ranks_in_different_collectives_get_an_error_and_no_data():
+    message, _ = on_ranks(2, differ)
+    assert message.endswith("out of step: an all-gather of 8 bytes met an all-gather of 16 bytes")
+
+
 def evidence_while_rank_1_lags(group):
     aside, one = dist.FileStore(os.environ["FTGPT_STORE_FILE"] + "-aside"), torch.ones(1)
     dist.barrier()
