@@ -5,12 +5,12 @@ It prints the tables of docs/performance.md. Leave the machine alone meanwhile.
 
 import argparse
 import functools
-import signal
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 
 from bench import faults, memory, speed, stall
-from bench.arena import Measured, arena
+from bench.arena import Measured, arena, interruptible
 from bench.figures import HEADER, machine
 
 CPU = "train.device=cpu"
@@ -60,7 +60,7 @@ def _memory() -> Iterator[object]:
         yield from memory.rows(place, [1, 2, 4])
 
 
-def main() -> None:
+def main() -> int:
     measures: dict[str, Callable[[], Iterator[object]]] = {
         f.__name__[1:]: f for f in (_speed, _start, _recovery, _goodput, _stall, _memory)
     }
@@ -68,14 +68,14 @@ def main() -> None:
     parser.add_argument("measure", nargs="*", help=f"{', '.join(measures)}; by default all")
     if unknown := (chosen := set(parser.parse_args().measure or measures)) - set(measures):
         parser.error(f"there is no {', '.join(sorted(unknown))}; choose from {', '.join(measures)}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs are ended too
     print(machine("cpu"), flush=True)
     if chosen != {"memory"}:
         print(f"\n{HEADER}", flush=True)
     for name, measure in measures.items():
         for line in measure() if name in chosen else ():
             print(line, flush=True)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(interruptible(main))

@@ -4,9 +4,10 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import data
 from bench.rivals.recipe import Recipe
 from configs import command_line
-from ft import device, jsonl
+from ft import InputError, device, jsonl
 from ft.harness import Job
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +37,20 @@ def arena(*overrides: str) -> Iterator["Arena"]:
         tempfile.TemporaryDirectory(prefix="bench-", dir="/dev/shm") as ram,
     ):
         yield Arena(Path(folder).resolve(), [*ENDLESS, f"checkpoint.memory_dir={ram}", *overrides])
+
+
+def interruptible(main: Callable[[], int]) -> int:
+    """However it is asked to end, its jobs end first. They would otherwise train for ever."""
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        return main()
+    except KeyboardInterrupt:
+        return 130
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.status
 
 
 class Arena:

@@ -22,14 +22,14 @@ class Comparison:
     against: str
     theirs: Sequence[float]
     unit: str
-    inverse: bool = False  # theirs over ours: how many times less ours is
+    inverse: bool = False  # theirs over ours, so that more is better for a time too
 
     def __str__(self) -> str:
         sides = (self.theirs, self.ours) if self.inverse else (self.ours, self.theirs)
         over, under = map(statistics.median, sides)
         ratio = "lost in the noise"
         if over > 0 and under > 0:
-            ratio = f"{number(over / under)}x{' less' * self.inverse}"
+            ratio = f"{number(over / under)}x"
         if min(*self.ours, *self.theirs) > 0:
             each = [a / b for a, b in zip(*sides, strict=True)]
             ratio += f" ({number(min(each))} to {number(max(each))})"

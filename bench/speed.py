@@ -30,4 +30,4 @@ def start_up(arena: Arena, rounds: int) -> Iterator[Comparison]:
     # The first round fills the page cache and compiles the sources.
     _, *times = [(seconds(arena.ftgpt), seconds(arena.plain)) for _ in range(rounds + 1)]
     ours, theirs = zip(*times, strict=True)
-    yield Comparison("Command to first step", ours, "the plain loop", theirs, "s")
+    yield Comparison("Command to first step", ours, "the plain loop", theirs, "s", inverse=True)

@@ -6,9 +6,10 @@ So all the jobs are started once, and all but one are kept stopped, for a moment
 
 import contextlib
 import functools
+import itertools
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import psutil
@@ -24,11 +25,7 @@ def take_turns(
     starters: Mapping[str, Callable[[], Job]], seconds: float, turn_s: float = 0.5
 ) -> dict[str, list[float]]:
     """Each job's tokens a second in each lap. It runs for `seconds` in all."""
-    with contextlib.ExitStack() as stack:
-        jobs = {name: stack.enter_context(start()) for name, start in starters.items()}
-        for job in jobs.values():
-            Steps(job).wait(WARM_UP_STEPS)
-            job.signal_all(signal.SIGSTOP)
+    with _stopped(starters) as jobs:
         turns: dict[str, list[tuple[float, float]]] = {name: [] for name in jobs}
 
         def whole_step(name: str) -> None:
@@ -50,9 +47,35 @@ def take_turns(
         return rates
 
 
+def take_turns_by_steps(
+    starters: Mapping[str, Callable[[], Job]], steps: int
+) -> dict[str, list[float]]:
+    """The same from whole steps, for a GPU, where a stopped job's queued kernels go on."""
+    rates: dict[str, list[float]] = {name: [] for name in starters}
+    with _stopped(starters) as jobs:
+        for _, (name, job) in itertools.product(range(LAPS), jobs.items()):
+            wait = functools.partial(Steps(job).wait, after=time.time())
+            _turn(job, functools.partial(wait, WARM_UP_STEPS + steps))
+            first, last = wait(WARM_UP_STEPS), wait(WARM_UP_STEPS + steps)
+            rates[name].append((last["tokens"] - first["tokens"]) / (last["time"] - first["time"]))
+    return rates
+
+
+@contextlib.contextmanager
+def _stopped(starters: Mapping[str, Callable[[], Job]]) -> Iterator[dict[str, Job]]:
+    with contextlib.ExitStack() as stack:
+        jobs = {name: stack.enter_context(start()) for name, start in starters.items()}
+        for job in jobs.values():
+            Steps(job).wait(WARM_UP_STEPS)
+            job.signal_all(signal.SIGSTOP)
+        yield jobs
+
+
 def _turn(job: Job, wait: Callable[[], object]) -> tuple[float, float]:
+    processes = job.processes()  # before the clock starts: the more there are, the longer it takes
+
     def tell(number: int) -> float:
-        processes, now = job.processes(), time.time()
+        now = time.time()
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)

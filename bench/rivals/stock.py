@@ -20,6 +20,7 @@ def train(recipe: Recipe) -> None:
     rank = int(os.environ["RANK"])
     recipe.log_start(rank)
     torch.set_num_threads(recipe.threads)
+    timeout = timedelta(seconds=recipe.timeout_s)
     # Without the prefix, most restarts find the addresses of the dead in torchrun's store.
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
     dist.init_process_group(
@@ -27,9 +28,9 @@ def train(recipe: Recipe) -> None:
         store=dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0]),
         rank=rank,
         world_size=recipe.ranks,
-        timeout=timedelta(seconds=recipe.timeout_s),
+        timeout=timeout,
     )
-    background = dist.new_group(backend="gloo")
+    background = dist.new_group(timeout=timeout)
 
     model = recipe.build()
     fully_shard(model)  # as one unit, which is the fastest at these sizes

@@ -25,7 +25,7 @@ def test_repeated_steps_are_no_useful_work():
 
 def test_a_ratio_is_of_medians_and_shows_its_spread():
     row = Comparison("Stall", [1, 2, 4], "theirs", [30, 20, 20], "ms", inverse=True)
-    assert str(row) == "| Stall | 2.00 ms | theirs | 20.0 ms | 10.0x less (5.00 to 30.0) |"
+    assert str(row) == "| Stall | 2.00 ms | theirs | 20.0 ms | 10.0x (5.00 to 30.0) |"
     assert "lost in the noise" in str(Comparison("Added", [-1, -1, 3], "theirs", [5] * 3, "ms"))
 
 
