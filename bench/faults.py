@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import random
 import signal
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,6 +24,7 @@ CALM_S = 60.0
 SETTLED_STEPS = 20
 FAULTS = [signal.SIGKILL] * 4 + [HANG]
 WEATHERS = {"kills": 4, "a fifth hangs": 5}  # each is the run up to so many faults
+UNITS = {"Goodput": "%", "Goodput without drift": "%", "Useful work": "tokens/s"}
 TORCHRUN = "torchrun with DCP"
 
 
@@ -64,7 +66,7 @@ def goodput(arena: Arena, rounds: int, save_s: float) -> Iterator[Comparison]:
         ),
         "torchft": lambda: arena.torchft(timeout_s=TIMEOUT_S),
     }
-    rates, shares = collections.defaultdict(list), collections.defaultdict(list)
+    figures: dict[tuple[str, str, str], list[float]] = collections.defaultdict(list)
     losses: dict[int, float] = {}
     for round_, (name, start) in itertools.product(range(rounds), starters.items()):
         calm = _endure(start, CALM_S, [], arena.ranks, round_)
@@ -73,12 +75,14 @@ def goodput(arena: Arena, rounds: int, save_s: float) -> Iterator[Comparison]:
             if losses.setdefault(row["step"], row["loss"]) != row["loss"]:
                 raise RuntimeError(f"two of ftgpt's runs differ at step {row['step']}")
         for weather, faults in WEATHERS.items():
-            rates[weather, name].append(rate := useful_rate(hurt, faults * MTBF_S))
-            shares[weather, name].append(100 * rate / useful_rate(calm, CALM_S))
-    for weather, name in itertools.product(WEATHERS, list(starters)[1:]):
-        for what, table, unit in ("Goodput", shares, "%"), ("Useful work", rates, "tokens/s"):
-            ours, theirs = table[weather, "ftgpt"], table[weather, name]
-            yield Comparison(f"{what}, {weather}", ours, name, theirs, unit)
+            rate = useful_rate(hurt, faults * MTBF_S)
+            share = 100 * rate / useful_rate(calm, CALM_S)
+            drift = ordinary_step(hurt, faults * MTBF_S) / ordinary_step(calm, CALM_S)
+            for what, value in zip(UNITS, (share, share * drift, rate), strict=True):
+                figures[weather, what, name].append(value)
+    for weather, what, name in itertools.product(WEATHERS, UNITS, list(starters)[1:]):
+        ours, theirs = figures[weather, what, "ftgpt"], figures[weather, what, name]
+        yield Comparison(f"{what}, {weather}", ours, name, theirs, UNITS[what])
 
 
 def useful_rate(rows: Sequence[jsonl.Row], seconds: float) -> float:
@@ -87,6 +91,14 @@ def useful_rate(rows: Sequence[jsonl.Row], seconds: float) -> float:
     best = max(row["tokens"] for row in rows if row["time"] <= end)
     last = next(row for row in rows if row["tokens"] > best)
     return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
+
+
+def ordinary_step(rows: Sequence[jsonl.Row], seconds: float) -> float:
+    """The mean seconds of the steps that nothing held up: how fast the machine was in that run."""
+    times = [row["time"] for row in rows if row["time"] <= rows[0]["time"] + seconds]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    limit = 2 * statistics.median(gaps)
+    return statistics.fmean(gap for gap in gaps if gap < limit)
 
 
 def _endure(

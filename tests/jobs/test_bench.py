@@ -23,6 +23,11 @@ def test_repeated_steps_are_no_useful_work():
     assert faults.useful_rate(rows, 3) == faults.useful_rate(rows, 5.5) == 30 / 7
 
 
+def test_a_restart_is_not_taken_for_a_slow_machine():
+    rows = [{"time": time} for time in (100, 102, 105, 125, 127, 130, 131, 132)]
+    assert faults.ordinary_step(rows, 30) == 2.5
+
+
 def test_a_ratio_is_of_medians_and_shows_its_spread():
     row = Comparison("Stall", [1, 2, 4], "theirs", [30, 20, 20], "ms", inverse=True)
     assert str(row) == "| Stall | 2.00 ms | theirs | 20.0 ms | 10.0x (5.00 to 30.0) |"
