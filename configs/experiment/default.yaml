@@ -1,2 +1,2 @@
 # @package _global_
-# The schema's defaults: model=tiny on torch's source, in about two minutes on two cores.
+# The schema's defaults: model=tiny on torch's source, in two or three minutes on two cores.
