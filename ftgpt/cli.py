@@ -12,6 +12,10 @@ from types import ModuleType
 # Each command's line in the help text.
 COMMANDS = {
     "train": "train or resume a run; takes Hydra overrides",
+    "resume": "go on with a run, with the settings that it has; takes overrides too",
+    "branch": "copy the state of one step into a new run, such as for a cooldown",
+    "status": "say where a run is now, to a person or a script",
+    "compare": "find the first step and the settings in which two runs differ",
     "prepare": "tokenize a corpus ahead of time; takes the same overrides",
     "checkpoints": "list a run's checkpoints and verify their checksums",
     "sample": "continue a prompt with a run's model",
