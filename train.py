@@ -34,7 +34,7 @@ class Trainer:
         self.corpus = corpus
 
         self.model = self.build_model()
-        self.optimizer = ft.Optimizer(self.model, cfg.optim)
+        self.optimizer = ft.Optimizer(self.model, cfg.optim, self.model.blocks())
         self.stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
         self.stream.noise = session.decision_log.ranges("noise")  # an injected bad_batch, if any
 

@@ -21,7 +21,7 @@ _DECISIONS = {
     "model": "dropout",
     "train": "steps global_batch micro_batch threads",
     "optim": "lr min_lr_ratio warmup_steps schedule decay_fraction beta1 beta2 eps "
-    "weight_decay clip",
+    "weight_decay clip muon_lr_ratio muon_momentum",
     "parallel": "reduce replicas min_unit_mb precision compile activation_checkpointing loss",
     "elastic": "lr_scaling ramp_steps",
 }

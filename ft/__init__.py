@@ -5,7 +5,7 @@ parts that a session is made of.
 
 entry, session  from a function to running ranks, and what the function calls
 parallel        the same bits on any number of ranks
-optim           AdamW, the schedule, and the state of stock optimizers
+optim           AdamW, Muon, the schedule, and the state of stock optimizers
 checkpoint      saving to RAM, a peer and storage, and restoring
 launcher        starting workers, and starting them again
 watchdog        noticing a hung or slow rank
@@ -28,7 +28,7 @@ from ft.entry import run
 from ft.errors import Exit, Fatal, InputError
 from ft.launcher import LaunchConfig, launch
 from ft.launcher.stop import StopRequest
-from ft.optim.adamw import Optimizer
+from ft.optim.optimizer import Optimizer
 from ft.optim.schedule import OptimConfig, learning_rate
 from ft.parallel.elastic import ElasticConfig
 from ft.parallel.group import Group

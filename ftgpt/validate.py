@@ -7,7 +7,7 @@ from dataclasses import asdict
 from configs.keys import flatten
 from configs.schema import Config
 from data import DataConfig
-from ft import InputError, config_checks
+from ft import InputError, OptimConfig, config_checks
 from ft.config_checks import NOT_NEGATIVE, POSITIVE, STORAGE, Rule, one_of
 
 _BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
@@ -42,6 +42,9 @@ _RULES = {
     "optim.eps": POSITIVE,
     "optim.weight_decay": NOT_NEGATIVE,
     "optim.clip": NOT_NEGATIVE,
+    "optim.name": one_of("adamw", "muon"),
+    "optim.muon_lr_ratio": POSITIVE,
+    "optim.muon_momentum": _BELOW_ONE,
     "eval.every": NOT_NEGATIVE,
     "eval.sequences": POSITIVE,
     "eval.sample_tokens": NOT_NEGATIVE,
@@ -79,6 +82,9 @@ def _problems(config: Config) -> Iterator[str]:
     yield from config.model.problems()
     yield from config_checks.conflicts(config.launch, config.parallel, config.inject)
     yield from _data_problems(config.data)
+    for name in "muon_lr_ratio", "muon_momentum":
+        if config.optim.name != "muon" and values[f"optim.{name}"] != getattr(OptimConfig, name):
+            yield f"optim.{name} needs optim.name=muon"
     if config.elastic.batch == "fixed" and config.elastic.ranks:
         yield "elastic.ranks needs elastic.batch=per_rank"
     if config.eval.every and not config.data.val_fraction:

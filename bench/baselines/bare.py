@@ -35,7 +35,7 @@ def train(cfg: Config) -> int:
     stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
     model = build_model(cfg, corpus.vocab_size, group)
     gradients = ft.Gradients(model, cfg.parallel, group)
-    optimizer = ft.Optimizer(model, cfg.optim)
+    optimizer = ft.Optimizer(model, cfg.optim, model.blocks())
 
     size = cfg.train.micro_batch
     for step in itertools.count(1):

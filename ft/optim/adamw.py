@@ -1,64 +1,52 @@
 """Fused AdamW on each rank's shards, with the same bits on any number of ranks."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from ft.optim.schedule import OptimConfig
 from ft.parallel import foreach
-from ft.parallel.grad_norm import clip_, grad_norm, gradients_of
-from ft.parallel.group import Group
-from ft.parallel.sharding import local_rows
+from ft.parallel.grad_norm import gradients_of
+from ft.parallel.sharding import local_rows, sharded_like
 
 _SIMD_FLOATS = 16  # in the widest vector register
 
 
-class Optimizer:
-    """AdamW, with gradient clipping.
+class AdamW:
+    """AdamW, with weight decay for matrices only.
 
     It updates plain views of the shards, because the update is elementwise and DTensor's dispatch
     would only slow it down.
 
     Args:
-        model: A sharded model.
-        config: AdamW's settings. The learning rate is given to each `step`.
+        parameters: The parameters to update, by name.
+        config: AdamW's settings.
+
+    Attributes:
+        state: Each parameter's state by name, as views that a checkpoint reads and fills.
     """
 
-    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+    def __init__(self, parameters: Mapping[str, DTensor], config: OptimConfig) -> None:
         self._config = config
-        self._states = {
-            name: _ParameterState(parameter)
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad
-        }
+        self._states = {name: _ParameterState(parameter) for name, parameter in parameters.items()}
+        self.state = {name: state.views for name, state in self._states.items()}
 
-    def grad_norm(self) -> float:
-        """The norm of the whole gradient. In a `Session`, use `step.grad_norm` instead."""
-        gradients = gradients_of(state.parameter for state in self._states.values())
-        all_ranks = Group(dist.get_rank(), dist.get_world_size(), gradients[0].device, node="")
-        return grad_norm(gradients, all_ranks)
-
-    @torch.no_grad()
-    def step(self, lr: float, grad_norm: float) -> None:
-        """Clip the gradients, whose norm is `grad_norm`, and update the weights."""
+    def step(self, lr: float) -> None:
+        """Update the weights that have a gradient."""
         states = [state for state in self._states.values() if state.parameter.grad is not None]
         matrices = [state for state in states if state.parameter.dim() > 1]
         vectors = [state for state in states if state.parameter.dim() <= 1]
-        self._update(matrices, lr, grad_norm, self._config.weight_decay)
-        self._update(vectors, lr, grad_norm, weight_decay=0.0)
+        self._update(matrices, lr, self._config.weight_decay)
+        self._update(vectors, lr, weight_decay=0.0)
 
-    def _update(
-        self, states: list["_ParameterState"], lr: float, grad_norm: float, weight_decay: float
-    ) -> None:
+    def _update(self, states: list["_ParameterState"], lr: float, weight_decay: float) -> None:
         # The shards are looked up at each step, as FSDP may move them in its first forward pass.
         shards = [state.parameter.to_local() for state in states]
         weights = [_padded(shard) for shard in shards]
         gradients = [_padded(g.to_local()) for g in gradients_of(s.parameter for s in states)]
-        clip_(gradients, grad_norm, self._config.clip)
         adamw(
             weights,
             gradients,
@@ -79,29 +67,17 @@ class Optimizer:
         copied = [(s, w) for s, w in zip(shards, weights, strict=True) if w is not s]
         foreach.copy_([s.view(-1) for s, _ in copied], [w[: s.numel()] for s, w in copied])
 
-    def state_dict(self) -> dict[str, Any]:
-        """Views of the live state, named and sharded as torch.distributed.checkpoint has them."""
-        return {"state": {name: state.views for name, state in self._states.items()}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, own in self._states.items():
-            for key, view in own.views.items():
-                saved = state["state"][name][key]
-                if saved is not view:  # a restore fills the views in place
-                    local_rows(view).copy_(local_rows(saved))
-
 
 class _ParameterState:
     """One parameter's moments. They exist from the start, so a restore has tensors to fill."""
 
-    def __init__(self, parameter: Tensor) -> None:
-        assert isinstance(parameter, DTensor)
+    def __init__(self, parameter: DTensor) -> None:
         self.parameter = parameter
         shard = local_rows(parameter)
         self.step = torch.zeros((), device=shard.device)
         self.exp_avg = _padded(torch.zeros_like(shard))
         self.exp_avg_sq = _padded(torch.zeros_like(shard))
-        self.views = {
+        self.views: dict[str, Tensor] = {
             "step": self.step,
             "exp_avg": self._sharded_view(self.exp_avg, shard),
             "exp_avg_sq": self._sharded_view(self.exp_avg_sq, shard),
@@ -109,13 +85,7 @@ class _ParameterState:
 
     def _sharded_view(self, moment: Tensor, shard: Tensor) -> DTensor:
         """A view of a moment without its padding, sharded like the parameter."""
-        return DTensor.from_local(
-            moment.view(-1)[: shard.numel()].view(shard.shape),
-            self.parameter.device_mesh,
-            self.parameter.placements,
-            shape=self.parameter.shape,
-            stride=self.parameter.stride(),
-        )
+        return sharded_like(self.parameter, moment.view(-1)[: shard.numel()].view(shard.shape))
 
 
 def _padded(shard: Tensor) -> Tensor:

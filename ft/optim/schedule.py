@@ -19,6 +19,9 @@ class OptimConfig:
         eps: AdamW's epsilon.
         weight_decay: It applies to matrices, and not to gains or biases.
         clip: The largest gradient norm, or 0 for no clipping.
+        name: `adamw`, or `muon` for Muon on the blocks' matrices and AdamW on the rest.
+        muon_lr_ratio: Muon's learning rate, as a multiple of AdamW's.
+        muon_momentum: The decay of Muon's momentum.
     """
 
     lr: float = 3e-3
@@ -31,6 +34,9 @@ class OptimConfig:
     eps: float = 1e-8
     weight_decay: float = 0.1
     clip: float = 1.0
+    name: str = "adamw"
+    muon_lr_ratio: float = 1.0
+    muon_momentum: float = 0.95
 
 
 def learning_rate(config: OptimConfig, step: float, steps: int) -> float:

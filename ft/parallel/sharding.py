@@ -206,6 +206,17 @@ def local_rows(tensor: Tensor) -> Tensor:
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
+def sharded_like(parameter: DTensor, rows: Tensor) -> DTensor:
+    """A tensor that is sharded like `parameter`, and whose part on this rank is `rows`."""
+    return DTensor.from_local(
+        rows,
+        parameter.device_mesh,
+        parameter.placements,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )
+
+
 def rows_of(length: int, rank: int, world_size: int) -> range:
     """The rows that FSDP gives a rank. As with torch.chunk, the last ranks get fewer, or none."""
     stride = -(-length // world_size)

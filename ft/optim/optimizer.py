@@ -1,0 +1,93 @@
+"""`ft.Optimizer`: clips the gradients, and gives each parameter to AdamW or to Muon."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ft.errors import InputError
+from ft.optim.adamw import AdamW
+from ft.optim.muon import Muon
+from ft.optim.schedule import OptimConfig
+from ft.parallel import device
+from ft.parallel.grad_norm import clip_, grad_norm, gradients_of
+from ft.parallel.group import Group
+from ft.parallel.sharding import local_rows
+
+
+class Optimizer:
+    """AdamW or Muon, with gradient clipping, and with the same bits on any number of ranks.
+
+    Args:
+        model: A sharded model.
+        config: The optimizer and its settings. The learning rate is given to each `step`.
+        blocks: Needed for Muon, which updates the matrices in these modules. AdamW updates all
+            other parameters, such as embeddings, the head, gains and biases.
+    """
+
+    def __init__(
+        self, model: nn.Module, config: OptimConfig, blocks: Iterable[nn.Module] = ()
+    ) -> None:
+        self._config = config
+        self._parameters: dict[str, DTensor] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                assert isinstance(parameter, DTensor)
+                self._parameters[name] = parameter
+
+        for_muon = self._parameters_for_muon(blocks)
+        for_adamw = {name: p for name, p in self._parameters.items() if name not in for_muon}
+        self._adamw = AdamW(for_adamw, config)
+        self._state = self._adamw.state
+        self._muon = None
+        if for_muon:
+            dtype = device.compute_dtype(next(model.parameters()).device, "auto")
+            self._muon = Muon(for_muon, config, dtype)
+            self._state = self._adamw.state | self._muon.state
+
+    def _parameters_for_muon(self, blocks: Iterable[nn.Module]) -> dict[str, DTensor]:
+        if self._config.name == "adamw":
+            return {}
+        if self._config.name != "muon":
+            raise InputError(f"optim.name must be adamw or muon, not {self._config.name!r}")
+        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        matrices = {
+            name: parameter
+            for name, parameter in self._parameters.items()
+            if parameter in in_blocks and parameter.dim() == 2
+        }
+        if not matrices:
+            raise InputError(
+                "Muon updates the matrices in the model's blocks, and found none. Name the blocks, "
+                "as in ft.Optimizer(model, config, blocks=model.layers)"
+            )
+        return matrices
+
+    def grad_norm(self) -> float:
+        """The norm of the whole gradient. In a `Session`, use `step.grad_norm` instead."""
+        gradients = gradients_of(self._parameters.values())
+        all_ranks = Group(dist.get_rank(), dist.get_world_size(), gradients[0].device, node="")
+        return grad_norm(gradients, all_ranks)
+
+    @torch.no_grad()
+    def step(self, lr: float, grad_norm: float) -> None:
+        """Clip the gradients, whose norm is `grad_norm`, and update the weights."""
+        gradients = gradients_of(self._parameters.values())
+        clip_([gradient.to_local() for gradient in gradients], grad_norm, self._config.clip)
+        self._adamw.step(lr)
+        if self._muon:
+            self._muon.step(lr * self._config.muon_lr_ratio)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the live state, named and sharded as torch.distributed.checkpoint has them."""
+        return {"state": dict(self._state)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, views in self._state.items():
+            for key, view in views.items():
+                saved = state["state"][name][key]
+                if saved is not view:  # a restore fills the views in place
+                    local_rows(view).copy_(local_rows(saved))
