@@ -4,7 +4,6 @@
 launcher, which calls `train` on every rank, and calls it again after each failure or rollback.
 """
 
-import statistics
 import sys
 from typing import Any
 
@@ -17,7 +16,7 @@ import gpt
 from configs import Config, keys
 from ft import launcher
 from ft.parallel import device, elastic
-from ftgpt import command_line, init_from, startup
+from ftgpt import command_line, corpora, data_plan, init_from, startup
 
 # The run warns if it resumes with other versions of these files.
 CODE = ft.Code(__file__, "configs", "data", "ft", "ftgpt", "gpt")
@@ -26,7 +25,7 @@ CODE = ft.Code(__file__, "configs", "data", "ft", "ftgpt", "gpt")
 class Trainer:
     """One rank's model, optimizer and data, restored from the newest checkpoint."""
 
-    def __init__(self, session: ft.Session, cfg: Config, corpus: data.Corpus) -> None:
+    def __init__(self, session: ft.Session, cfg: Config, corpus: corpora.Data) -> None:
         # Steps that are repeated after a failure use the settings that they had the first time.
         cfg = keys.replace(cfg, session.settings)
         self.cfg = cfg
@@ -35,7 +34,7 @@ class Trainer:
 
         self.model = self.build_model()
         self.optimizer = ft.Optimizer(self.model, cfg.optim, self.model.blocks())
-        self.stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
+        self.stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
         self.stream.noise = session.decision_log.ranges("noise")  # an injected bad_batch, if any
 
         # Whatever is in here is saved, restored and rolled back together. Add your own state here.
@@ -50,6 +49,7 @@ class Trainer:
             cfg.train.micro_batch,
         )
         self.last_step = self.batches.last_step(session.step, self.stream.taken)
+        data_plan.apply(self.stream, cfg, session, self.batches)
 
     def build_model(self) -> gpt.Model:
         cfg, session, vocab_size = self.cfg, self.session, self.corpus.vocab_size
@@ -78,11 +78,11 @@ class Trainer:
         every = self.cfg.eval.every
         return every > 0 and (step % every == 0 or step == self.last_step)
 
-    def evaluate(self) -> float:
-        """The mean loss on the held-out tokens."""
-        batches = self.stream.held_out(self.cfg.eval.sequences, self.cfg.train.micro_batch)
-        losses = self.session.evaluate(len(batches), lambda number: self.loss(batches[number]))
-        return statistics.fmean(losses, weights=[len(inputs) for inputs, _ in batches])
+    def evaluate(self) -> dict[str, float]:
+        """`val_loss`, the mean loss on the held-out tokens. A mixture adds each source's own."""
+        held_out = self.stream.validation(self.cfg.eval.sequences, self.cfg.train.micro_batch)
+        losses = self.session.evaluate(len(held_out), lambda n: self.loss(held_out.batch(n)))
+        return held_out.metrics(losses)
 
     def log_sample(self) -> None:
         """Log some generated text. Every rank must take part, as each has a part of the weights."""
@@ -100,7 +100,7 @@ class Trainer:
             self.session.run.log_event("sample", step=self.session.step, text=text)
 
 
-def train(session: ft.Session, cfg: Config, corpus: data.Corpus) -> ft.Exit:
+def train(session: ft.Session, cfg: Config, corpus: corpora.Data) -> ft.Exit:
     """Runs on every rank, and again after each failure or rollback."""
     trainer = Trainer(session, cfg, corpus)
     stream = trainer.stream
@@ -120,9 +120,9 @@ def train(session: ft.Session, cfg: Config, corpus: data.Corpus) -> ft.Exit:
         lr = trainer.learning_rate(step.number)
         trainer.optimizer.step(lr, step.grad_norm)  # it clips the gradients too
 
-        metrics = {"lr": lr}
+        metrics = {"lr": lr} | stream.metrics(step.number, trainer.last_step)
         if trainer.is_evaluation_due(step.number):
-            metrics["val_loss"] = trainer.evaluate()
+            metrics |= trainer.evaluate()
         step.log(**metrics)
 
         session.checkpoint()  # starts the saves that are due, and does not wait for them

@@ -75,4 +75,5 @@ class _MeasuredRun(startup.GptRunSpec):
         return super().open_session(rank)
 
     def call_train(self, session: ft.Session) -> None:
+        assert isinstance(self.corpus, data.Corpus), "the benchmarks take a single corpus"
         self._measure(self._rank, session, self.cfg, self.corpus)

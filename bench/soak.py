@@ -15,8 +15,7 @@ from ft.testing.chaos.faults import KINDS
 from ft.testing.chaos.outcome import Outcome
 from ft.testing.chaos.schedule import possible_kinds
 from ft.testing.chaos.trial import Trial
-from ftgpt import command_line
-from ftgpt.commands import chaos
+from ftgpt import chaos_plan, command_line
 
 DEFAULT_FAULTS = 419  # the unexpected interruptions that the Llama 3 paper reports
 DEFAULT_EACH_KIND = 10
@@ -53,14 +52,14 @@ def soak(overrides: Sequence[str], first_seed: int, total: int, each_kind: int) 
         rare = [kind for kind in KINDS if kind in possible and fired.count(kind) < each_kind]
         if len(outcomes) < total:
             settings = SETTINGS[seed % len(SETTINGS)]
-            trial = chaos.plan([*MODEL, *settings, *overrides], seed, FAULTS_PER_TRIAL)
+            trial = chaos_plan.plan([*MODEL, *settings, *overrides], seed, FAULTS_PER_TRIAL)
             possible.update(possible_kinds(trial.settings))
         elif rare:
             # A trial has at most one stretch of bad data, so the kinds that need one fall behind.
             extra_trials += 1
             if extra_trials > 4 * each_kind:
                 raise Fatal(f"{', '.join(rare)} will not fire {each_kind} times with this model")
-            trial = chaos.plan([*MODEL, *overrides], seed, len(rare), rare)
+            trial = chaos_plan.plan([*MODEL, *overrides], seed, len(rare), rare)
         else:
             break
 

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any
 
 from configs.schema import Config, defaults_for
+from data.config import Phase, SourceConfig
 from ft.run_spec import flatten as flatten
 
 
@@ -19,6 +20,8 @@ class Kind(Enum):
 # Every key is listed by name, under its group. A key that is in neither table is fixed.
 _DECISIONS = {
     "model": "dropout",
+    "data": "phases",
+    "data.mix.NAME": "weight",
     "train": "steps global_batch micro_batch threads",
     "optim": "lr min_lr_ratio warmup_steps schedule decay_fraction beta1 beta2 eps "
     "weight_decay clip muon_lr_ratio muon_momentum",
@@ -30,6 +33,7 @@ _OPERATIONAL = {
     "run": "dir",
     # These only say where the tokens come from. The tokens themselves are fixed, by a fingerprint.
     "data": "source path format url sha256 subset split field tokenizer max_tokens cache_dir",
+    "data.mix.NAME": "source path format url sha256 subset split field max_tokens",
     # Another device is treated like another processor: the run goes on, with a warning.
     "train": "device profile",
     "eval": "every sequences sample_tokens",
@@ -51,11 +55,28 @@ _OLD_BEHAVIOUR = {"parallel.loss": "plain", "audit.strict": False}
 
 def kind_of(key: str) -> Kind:
     group, _, name = key.rpartition(".")
+    if source_of(key):
+        group = "data.mix.NAME"
     if name in _DECISIONS.get(group, "").split():
         return Kind.DECISION
     if name in _OPERATIONAL.get(group, "").split():
         return Kind.OPERATIONAL
     return Kind.FIXED
+
+
+def source_of(key: str) -> str | None:
+    """The NAME in a key such as `data.mix.NAME.path`, or None for any other key."""
+    parts = key.split(".")
+    return parts[2] if len(parts) > 2 and key.startswith("data.mix.") else None
+
+
+def weights_in(settings: dict[str, Any]) -> dict[str, float]:
+    """The weights among some dotted keys, by their sources' names."""
+    return {
+        source: value
+        for key, value in settings.items()
+        if (source := source_of(key)) and key.endswith(".weight")
+    }
 
 
 def values(config: Config, kind: Kind) -> dict[str, Any]:
@@ -66,7 +87,8 @@ def values(config: Config, kind: Kind) -> dict[str, Any]:
 def stored_values(stored: dict[str, Any], kind: Kind) -> dict[str, Any]:
     """The values of one kind in a run's config.yaml, including keys that were added since."""
     complete = flatten(stored) | keys_added_since(stored)
-    return {key: complete[key] for key in values(defaults_for(stored), kind)}
+    of_sources = [key for key in complete if source_of(key) and kind_of(key) is kind]
+    return {key: complete[key] for key in (*values(defaults_for(stored), kind), *of_sources)}
 
 
 def keys_added_since(stored: dict[str, Any]) -> dict[str, Any]:
@@ -81,5 +103,16 @@ def replace(config: Config, changes: dict[str, Any]) -> Config:
     config = copy.deepcopy(config)
     for key, value in changes.items():
         *groups, name = key.split(".")
-        setattr(functools.reduce(getattr, groups, config), name, value)
+        if source := source_of(key):
+            setattr(config.data.mix.setdefault(source, SourceConfig()), name, value)
+        elif key == "data.phases":
+            config.data.phases = [Phase(**phase) for phase in value]
+        else:
+            setattr(functools.reduce(getattr, groups, config), name, value)
     return config
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> str:
+    """Describe each key of `after` that had another value. The result is empty if none had."""
+    changed = [key for key in after if before.get(key) != after[key]]
+    return ", ".join(f"{key} was {before.get(key)} and is now {after[key]}" for key in changed)

@@ -1,31 +1,44 @@
 """From text to batches: `prepare` makes a `Corpus` once, and a `Stream` reads it by position.
 
-stream.py        Which tokens each position of the training data holds. Read this file first.
-permutation.py   The shuffle that the stream uses.
-corpus.py        The prepared tokens on disk, and how to read them.
-shard.py         One file of tokens.
-block_hashes.py  The hashes that every read of tokens is checked against.
-preparation.py   Finds a corpus in the cache, or has it built there.
-tokenizing.py    Tokenizes text into shards, and resumes that work after a kill.
-tokenizer.py     The byte, character and Hugging Face tokenizers.
-durable.py       File writes that survive a crash, and the lock for the writer.
-config.py        The `data.*` settings, and the errors for unusable data.
-readers/         Finds and reads the user's text files, datasets and token files.
+stream.py          The training data by position. Read this file first.
+sequences.py       One corpus's sequences: those that are held out, and the order of the others.
+permutation.py     The shuffle of an epoch.
+batches.py         From sequences to batches, and the fixed batches of a validation.
+mixture.py         Several corpora with one tokenizer, and how to prepare them.
+mixture_stream.py  The stream of a mixture.
+interleave.py      Which source of a mixture lies at each position.
+corpus.py          The prepared tokens on disk, and how to read them.
+shard.py           One file of tokens.
+block_hashes.py    The hashes that every read of tokens is checked against.
+preparation.py     Finds a corpus in the cache, or has it built there.
+tokenizing.py      Tokenizes text into shards, and resumes that work after a kill.
+tokenizer.py       The byte, character and Hugging Face tokenizers.
+durable.py         File writes that survive a crash, and the lock for the writer.
+config.py          The `data.*` settings, and the errors for unusable data.
+readers/           Finds and reads the user's text files, datasets and token files.
 """
 
-from data.config import CorpusError, DataConfig
+from data.batches import spread
+from data.config import CorpusError, DataConfig, SourceConfig
 from data.corpus import Corpus
+from data.mixture import Mixture, prepare_mixture
+from data.mixture_stream import MixtureStream, stream_of
 from data.preparation import prepare
-from data.stream import Stream, spread
+from data.stream import Stream
 from data.tokenizer import Tokenizer, make_tokenizer
 
 __all__ = [
     "Corpus",
     "CorpusError",
     "DataConfig",
+    "Mixture",
+    "MixtureStream",
+    "SourceConfig",
     "Stream",
     "Tokenizer",
     "make_tokenizer",
     "prepare",
+    "prepare_mixture",
     "spread",
+    "stream_of",
 ]

@@ -1,5 +1,6 @@
 """The `data.*` settings, and the errors for data that cannot be used."""
 
+import dataclasses
 from dataclasses import dataclass
 
 
@@ -12,12 +13,44 @@ class CacheClearedError(CorpusError):
 
 
 @dataclass
+class SourceConfig:
+    """One source of a mixture. The fields that `DataConfig` has too mean the same as there.
+
+    Args:
+        weight: Its share of the sequences, relative to the other sources' weights. It must be
+            given. With 0 the source is not trained on, but it is still evaluated.
+        val_fraction: By default it is that of the mixture.
+    """
+
+    weight: float | None = None
+    source: str = "text"
+    path: str | None = None
+    format: str = "auto"
+    url: str | None = None
+    sha256: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    field: str = "text"
+    max_tokens: int | None = None
+    val_fraction: float | None = None
+
+
+@dataclass
+class Phase:
+    """New weights for some sources of a mixture, from `step` on. The others keep theirs."""
+
+    step: int
+    weights: dict[str, float]
+
+
+@dataclass
 class DataConfig:
     """Where the training data comes from, and how it is tokenized and split.
 
     Args:
         source: `torch` (PyTorch's own source code), `text` (local files or a URL), `hub` (a
-            Hugging Face dataset) or `tokens` (files that are already tokenized).
+            Hugging Face dataset), `tokens` (files that are already tokenized) or `mix` (the
+            sources in `mix`).
         path: A file, a folder or a glob. For `hub`, it may also be a dataset's name.
         format: For `text`: `text`, `json`, `csv` or `parquet`; `auto` goes by each file's name.
             For `tokens`: `uint16` or `uint32`, the type of the ids in files that have no header.
@@ -28,9 +61,12 @@ class DataConfig:
         field: The column or JSON key that holds the text.
         tokenizer: `byte` (the default for text), `char`, a Hub name or a `tokenizer.json`.
         max_tokens: Preparation stops after this many tokens.
-        val_fraction: The share of the corpus that is held out for validation, taken from its end.
+        val_fraction: The share of the corpus that is held out for validation.
         shuffle: Whether each epoch visits the sequences in a new random order.
         cache_dir: The folder in which prepared corpora are kept.
+        val_split: `end` holds out the corpus's end, and `spread` stretches from all over it.
+        mix: For `mix`: the sources, by name.
+        phases: For `mix`: changes of the weights, in the order of their steps.
     """
 
     source: str = "torch"
@@ -46,3 +82,22 @@ class DataConfig:
     val_fraction: float = 0.05
     shuffle: bool = True
     cache_dir: str = "~/.cache/ftgpt"
+    val_split: str = "end"
+    mix: dict[str, SourceConfig] = dataclasses.field(default_factory=dict)
+    phases: list[Phase] = dataclasses.field(default_factory=list)
+
+    def of_source(self, name: str) -> "DataConfig":
+        """Return the settings that a mixture's source would have as a single corpus."""
+        own = dataclasses.asdict(self.mix[name])
+        del own["weight"]
+        if own["val_fraction"] is None:
+            del own["val_fraction"]
+        return dataclasses.replace(self, **own, mix={}, phases=[])
+
+    def weights_at(self, step: float) -> dict[str, float]:
+        """Return the weight that each source of a mixture has at `step`."""
+        weights = {name: source.weight or 0.0 for name, source in self.mix.items()}
+        for phase in self.phases:
+            if phase.step <= step:
+                weights |= phase.weights
+        return weights

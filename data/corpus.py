@@ -23,7 +23,7 @@ from data.block_hashes import BlockHashes, write_draft
 from data.config import CacheClearedError, CorpusError, DataConfig
 from data.durable import locked
 from data.shard import CHUNK_TOKENS, BadFileError, Shard
-from data.tokenizer import Ids, Tokenizer, tokenizer_from_json
+from data.tokenizer import Ids, NoTokenizer, Tokenizer, tokenizer_from_json
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +75,7 @@ class Corpus:
         folder: Path,
         fallbacks: Sequence[Path] = (Path(DataConfig.cache_dir),),
         is_in_cache: bool = False,
+        rehash: bool = True,
     ) -> "Corpus":
         """Open a prepared folder. Raises `CorpusError` if it is incomplete or damaged.
 
@@ -85,6 +86,7 @@ class Corpus:
             fallbacks: If `folder` is read-only, the first of these that can be written gets the
                 block hashes.
             is_in_cache: Whether `prepare` makes the folder again, so an error may say to delete it.
+            rehash: Whether to check all the tokens now, if the corpus is small.
         """
         try:
             fields = json.loads((folder / INDEX).read_bytes())
@@ -93,7 +95,11 @@ class Corpus:
                 raise CorpusError(f"{folder} has format {version}; this ftgpt reads {FORMAT}")
             in_place = tuple(Shard(**shard) for shard in fields.pop("in_place", ()))
             corpus = cls(folder.resolve(), **fields, in_place=in_place, is_in_cache=is_in_cache)
-            return corpus._verified([corpus.folder, *(p.expanduser().resolve() for p in fallbacks)])
+            hashes_folders = [corpus.folder, *(path.expanduser().resolve() for path in fallbacks)]
+            corpus = corpus._verified(hashes_folders)
+            if rehash and corpus.size_bytes <= REHASH_UP_TO_BYTES:
+                corpus.check_tokens()
+            return corpus
         except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise damaged(folder, f"{folder / INDEX}: {error}", is_in_cache) from error
 
@@ -107,12 +113,14 @@ class Corpus:
             for shard in self.shards:
                 shard.read(0, 0)  # checks the file's size
             self._read_tokenizer()
-            corpus = self._with_block_hashes(hashes_folders)
+            return self._with_block_hashes(hashes_folders)
         except BadFileError as error:
             raise self._explain(error) from error
-        if self.tokens * token_dtype(self.vocab_size).itemsize <= REHASH_UP_TO_BYTES:
-            corpus.check_tokens()
-        return corpus
+
+    @property
+    def size_bytes(self) -> int:
+        """The size of the tokens, as ftgpt would store them."""
+        return self.tokens * token_dtype(self.vocab_size).itemsize
 
     def _with_block_hashes(self, folders: Sequence[Path]) -> "Corpus":
         """Find the block hashes in one of the folders, or make them in the first that allows it."""
@@ -225,6 +233,16 @@ class Corpus:
             return tokenizer_from_json(self._read_tokenizer())
         except BadFileError as error:
             raise self._explain(error) from error
+
+    def tokenizer_identity(self) -> str | None:
+        """Return a hash of the tokenizer, or None for token files whose tokenizer is not known."""
+        try:
+            definition = self._read_tokenizer()
+        except BadFileError as error:
+            raise self._explain(error) from error
+        if definition == NoTokenizer(self.vocab_size).to_json():
+            return None
+        return xxhash.xxh3_128_hexdigest(definition.encode())
 
     def _read_tokenizer(self) -> str:
         file = self.folder / TOKENIZER

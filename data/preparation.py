@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 MAX_VOCABULARY = 1 << 24
 
 
-def prepare(config: DataConfig, outputs: Iterable[Path] = ()) -> Corpus:
+def prepare(config: DataConfig, outputs: Iterable[Path] = (), rehash: bool = True) -> Corpus:
     """Return the corpus that the config describes, and build it first if it is not in the cache.
 
     Several processes may call this at once. Raises `CorpusError` if the data cannot be used.
@@ -40,7 +40,10 @@ def prepare(config: DataConfig, outputs: Iterable[Path] = ()) -> Corpus:
         outputs: Folders that the caller writes to. A `config.path` that includes one is refused,
             because the run's own logs would become training text. They also take the block
             hashes of a corpus, if neither its own folder nor the cache can be written.
+        rehash: Whether to check all the tokens now, if the corpus is small.
     """
+    if config.source == "mix":
+        raise CorpusError("data=mix has several corpora, and this command takes only one")
     cache = Path(config.cache_dir).expanduser()
     outputs = list(outputs)
     try:
@@ -48,26 +51,28 @@ def prepare(config: DataConfig, outputs: Iterable[Path] = ()) -> Corpus:
             path = Path(str(config.path)).expanduser()
             if config.tokenizer:
                 raise CorpusError(f"{path} has its own tokenizer; leave data.tokenizer out")
-            return Corpus.open(path, fallbacks=[cache, *outputs])
+            return Corpus.open(path, fallbacks=[cache, *outputs], rehash=rehash)
         try:
             cache.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CorpusError(f"cannot write to data.cache_dir={cache}: {error}") from error
         if config.source == "tokens":
-            return _prepare_token_files(config, cache, outputs)
-        return _prepare_text(config, cache, outputs)
+            folder = _prepare_token_files(config, cache)
+        else:
+            folder = _prepare_text(config, cache, outputs)
+        return Corpus.open(folder, [cache, *outputs], is_in_cache=True, rehash=rehash)
     except OSError as error:
         raise CorpusError(f"cannot prepare the corpus in {config.cache_dir}: {error}") from error
 
 
-def _prepare_text(config: DataConfig, cache: Path, outputs: list[Path]) -> Corpus:
+def _prepare_text(config: DataConfig, cache: Path, outputs: list[Path]) -> Path:
     config = dataclasses.replace(config, tokenizer=config.tokenizer or "byte")
     source = open_source(config, cache, [cache, *outputs])
     folder = cache / _cache_key(config, source.identity)
-    return _open_or_build(folder, outputs, lambda: tokenizing.write_shards(folder, config, source))
+    return _built(folder, lambda: tokenizing.write_shards(folder, config, source))
 
 
-def _prepare_token_files(config: DataConfig, cache: Path, outputs: list[Path]) -> Corpus:
+def _prepare_token_files(config: DataConfig, cache: Path) -> Path:
     """Use other tools' token files without copying them.
 
     The cache gets only an index of the files, so that their ids are checked just once.
@@ -97,7 +102,7 @@ def _prepare_token_files(config: DataConfig, cache: Path, outputs: list[Path]) -
             held_out=sum(shard.tokens for shard in held_out),
         )
 
-    return _open_or_build(folder, outputs, build)
+    return _built(folder, build)
 
 
 def _check_ids(shard: Shard, vocab_size: int, vocabulary_name: str) -> int:
@@ -124,8 +129,8 @@ def _cache_key(config: DataConfig, source_identity: object) -> str:
     return f"{config.source}-{xxhash.xxh3_64_hexdigest(json.dumps(inputs).encode())}"
 
 
-def _open_or_build(folder: Path, outputs: list[Path], build: Callable[[], Corpus]) -> Corpus:
-    """Open the corpus in `folder`, after building it if no other process has done so.
+def _built(folder: Path, build: Callable[[], Corpus]) -> Path:
+    """Return `folder`, after building its corpus if no other process has done so.
 
     `build` writes the tokenizer and any shards. This function adds the hashes and the index.
     """
@@ -140,4 +145,4 @@ def _open_or_build(folder: Path, outputs: list[Path], build: Callable[[], Corpus
                     raise damaged(folder, str(error), is_in_cache=True) from error
                 write_atomically(folder / INDEX, corpus.index())
                 (folder / tokenizing.PROGRESS).unlink(missing_ok=True)
-    return Corpus.open(folder, fallbacks=[folder.parent, *outputs], is_in_cache=True)
+    return folder

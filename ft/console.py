@@ -63,6 +63,7 @@ class Console:
         self._recent_steps: deque[jsonl.Row] = deque(maxlen=50)
         self._status_printed_at = 0.0
         self._group_description = ""
+        self._data_description: str | None = None
         self._shown_at: dict[tuple[str, str], float] = {}  # by event and tier
         # A failure is held back, so that one line can also say where the run resumed.
         self._failure: jsonl.Row | None = None
@@ -97,6 +98,10 @@ class Console:
                 self._show_failure(f"; {messages.resumed(row)} in {seconds:.1f} s")
             case "initialise" if self._recent_steps:  # a rollback to step 0
                 self._print(messages.resumed(row))
+            case "data":  # every restart logs one, but it seldom changes
+                if (text := messages.describe(row)) and text != self._data_description:
+                    self._data_description = text
+                    self._print(text)
             case "interval" | "skip" if self._was_just_shown(row):
                 pass
             case _:

@@ -6,6 +6,7 @@ import json
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -167,9 +168,13 @@ class RunSpec:
     def record_first_launch(self, run: RunDir, environment: dict[str, Any]) -> None:
         run.create(self.config(), environment)
 
-    def warnings(self, world_size: int) -> Iterator[str]:
+    def warnings(self, run: RunDir, world_size: int) -> Iterator[str]:
         """Yield what the user should be told at each launch."""
         yield from ()
+
+    def record_launch(self, run: RunDir) -> None:
+        """Record what a later launch may take over from this one."""
+        run.record_last_launch(self.config(), Path.cwd())
 
     # In each worker
 

@@ -1,10 +1,12 @@
 """From Hydra's overrides to a checked `Config`, and from a refusal to an exit status."""
 
+import argparse
 import contextlib
 import difflib
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field
@@ -20,11 +22,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from configs import keys
 from configs.schema import Config, defaults_for
-from data import CorpusError
+from data import CorpusError, DataConfig
 from ft import Exit, InputError, RunDir, entry
 from ftgpt import init_from, sweep
 from ftgpt.run_kind import require_train_run
-from ftgpt.validate import validate
+from ftgpt.validate import check_source_name, validate
 from gpt import ModelConfig, ModelError, architectures
 
 # The values of these keys are paths or names, which must be taken exactly as they were typed.
@@ -33,6 +35,15 @@ _LITERAL_KEYS = {
     *("launch.node", "launch.endpoint"),
     *("data.path", "data.url", "data.sha256", "data.tokenizer", "data.cache_dir", "data.field"),
 }
+_BASE = "_stored"  # the name under which `parse_onto` gives Hydra a run's config
+
+
+@dataclass
+class _HydraDataSchema(DataConfig):
+    """The sources and the phases are open here, because Hydra cannot add to a typed dict."""
+
+    mix: dict[str, Any] = field(default_factory=dict)
+    phases: list[Any] = field(default_factory=list)
 
 
 @dataclass
@@ -40,6 +51,7 @@ class _HydraSchema(Config):
     """`model` is an open dict here, because its keys are known only once `model.arch` is."""
 
     model: dict[str, Any] = field(default_factory=lambda: asdict(ModelConfig()))  # type: ignore[assignment]
+    data: _HydraDataSchema = field(default_factory=_HydraDataSchema)
 
 
 ConfigStore.instance().store(name="schema", node=_HydraSchema)
@@ -47,8 +59,6 @@ ConfigStore.instance().store(name="schema", node=_HydraSchema)
 
 def run(command: Callable[[Config], int]) -> int:
     """Call `command` with each config that `sys.argv` describes, and return the exit status."""
-    logging.getLogger("data").setLevel(logging.INFO)
-    logging.getLogger("data").handlers = [logging.StreamHandler()]
 
     def run_all() -> int:
         points = parse_all(sys.argv[1:])
@@ -56,7 +66,14 @@ def run(command: Callable[[Config], int]) -> int:
             return sweep.run(points, lambda point: status_of(lambda: command(point)))
         return command(points[0]) if points else Exit.FINISHED
 
-    status = status_of(run_all)
+    return launch_status(run_all)
+
+
+def launch_status(launch: Callable[[], int]) -> int:
+    """`status_of` for a command that may prepare data and train. It shows the preparation."""
+    logging.getLogger("data").setLevel(logging.INFO)
+    logging.getLogger("data").handlers = [logging.StreamHandler()]
+    status = status_of(launch)
     if status == Exit.STOPPED:
         print(entry.STOPPED_MESSAGE, file=sys.stderr)
     return status
@@ -77,13 +94,14 @@ def parse(arguments: Sequence[str]) -> Config:
 
 def parse_all(arguments: Sequence[str]) -> list[Config]:
     """A config for each point of a sweep. There is none if Hydra only printed, as for `--cfg`."""
+    _refuse_a_shadowed_config(arguments)
     configs = []
     try:
         points, overrides = _compose(arguments)
         if len(points) > 1:
             sweep.separate(points, overrides)
         for values, own_overrides in zip(points, overrides, strict=True):
-            named = {override.partition("=")[0].lstrip("+") for override in own_overrides}
+            named = named_keys(own_overrides)
             init_from.adopt(values, named)
             configs.append(_keep_old_behaviour(_typed(values), named))
     except (HydraException, OmegaConfBaseException) as error:
@@ -91,6 +109,59 @@ def parse_all(arguments: Sequence[str]) -> list[Config]:
     for config in configs:
         validate(config)
     return configs
+
+
+def parse_onto(base: Config, overrides: Sequence[str]) -> Config:
+    """A copy of `base`, in which only the keys that the overrides name are changed."""
+    for override in overrides:
+        key = override.partition("=")[0].lstrip("+")
+        if key in ("experiment", "model", "run.dir") or key.startswith(("-", "hydra")):
+            raise InputError(
+                f"{override} cannot be used here, because the run's folder gives all settings. "
+                "Name the keys to change, as in train.steps=2000"
+            )
+    values = asdict(base)
+    if "data" in named_keys(overrides) and base.data.source != "mix":
+        # The preset says where the tokens are now, so forget where they were.
+        for key in keys.values(base, keys.Kind.OPERATIONAL):
+            if key.startswith("data.") and key != "data.cache_dir":
+                del values["data"][key.removeprefix("data.")]
+    # An experiment is applied after all other presets, and before the overrides.
+    node = _without_interpolations(values)
+    ConfigStore.instance().store(_BASE, node, group="experiment", package="_global_")
+    try:
+        (values,), _ = _compose([f"experiment={_BASE}", *overrides])
+        config = _typed(_without_interpolations(values))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(_explain(error)) from error
+    validate(config)
+    return config
+
+
+def named_keys(overrides: Sequence[str]) -> set[str]:
+    """The keys and the groups that these overrides set or delete."""
+    return {override.partition("=")[0].lstrip("+~") for override in overrides}
+
+
+def _refuse_a_shadowed_config(arguments: Sequence[str]) -> None:
+    """Hydra prefers our config.yaml to one in `--config-dir`, and would ignore that in silence."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", nargs="?")
+    parser.add_argument("--config-name", "-cn", nargs="?")
+    flags, _ = parser.parse_known_args(arguments)
+    if not flags.config_dir or flags.config_name not in ("config", "config.yaml", None):
+        return
+    folder = RunDir(flags.config_dir)
+    if folder.environment_file.exists():
+        raise InputError(
+            f"{folder.path} is a run's folder, and its config.yaml lacks the run's decisions. "
+            f"To reproduce that run: ftgpt replay {shlex.quote(flags.config_dir)} --into NEW"
+        )
+    if folder.config_file.exists():
+        raise InputError(
+            f"Hydra would ignore {folder.config_file}, because ftgpt has a file of that name. "
+            "Rename it, and give the new name as --config-name"
+        )
 
 
 def stored(run: RunDir) -> Config:
@@ -156,8 +227,13 @@ def _for_hydra(argument: str, is_sweep: bool) -> str:
     key, _, value = argument.partition("=")
     if key.startswith("model."):
         return f"++{argument}"  # the architecture may have this key although its YAML does not
+    if source := keys.source_of(key.lstrip("+")):
+        check_source_name(source)  # Hydra would only say that it cannot read the override
+        key = f"++{key.lstrip('+')}"  # the source may be new, or may come from a preset or the run
+        argument = f"{key}={value}"
     is_hydra_syntax = value in ("", "null") or value[0] in "'\"" or "${" in value
-    if key.lstrip("+") not in _LITERAL_KEYS or is_hydra_syntax:
+    single_corpus_key = re.sub(r"^data\.mix\.[^.]+", "data", key.lstrip("+"))
+    if single_corpus_key not in _LITERAL_KEYS or is_hydra_syntax:
         return argument
     # Hydra would reject `~/café(1).txt`, and take the folder `2024_01` for the number 202401.
     names = value.split(",") if is_sweep else [value]

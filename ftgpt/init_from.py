@@ -17,6 +17,7 @@ import data
 import ft
 import gpt
 from configs.schema import Config
+from ftgpt.corpora import Data
 from ftgpt.run_kind import require_train_run
 
 HUB_PREFIX = "hf:"
@@ -70,7 +71,7 @@ def _recorded_shape_and_tokenizer(
     return model, tokenizer
 
 
-def pin(config: Config, run: ft.RunDir, corpus: data.Corpus) -> dict[str, Any]:
+def pin(config: Config, run: ft.RunDir, corpus: Data) -> dict[str, Any]:
     """Check the source, and return the exact Hub revision or checkpoint step that it means now.
 
     The run records the result. If it must start from step 0 again, it gets the same weights, even
@@ -82,9 +83,7 @@ def pin(config: Config, run: ft.RunDir, corpus: data.Corpus) -> dict[str, Any]:
     return asdict(_pin_checkpoint(source, run, corpus))
 
 
-def _pin_published(
-    name: str, config: Config, run: ft.RunDir, corpus: data.Corpus
-) -> gpt.Pretrained:
+def _pin_published(name: str, config: Config, run: ft.RunDir, corpus: Data) -> gpt.Pretrained:
     published = gpt.Pretrained(name).pinned()
     _check_shape(config.model, published, corpus.vocab_size)
     published.weight_files()  # download now, because the watchdog could take it for a hang later
@@ -93,7 +92,7 @@ def _pin_published(
     return published
 
 
-def _pin_checkpoint(source: str, run: ft.RunDir, corpus: data.Corpus) -> ft.Weights:
+def _pin_checkpoint(source: str, run: ft.RunDir, corpus: Data) -> ft.Weights:
     source_run = ft.RunDir(source)
     is_run_folder = source_run.environment_file.exists()
     try:
@@ -144,7 +143,7 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
 
 
 def _warn_if_other_tokens(
-    source_tokenizer: data.Tokenizer, name: str, corpus: data.Corpus, run: ft.RunDir
+    source_tokenizer: data.Tokenizer, name: str, corpus: Data, run: ft.RunDir
 ) -> None:
     """Warn if the weights were trained on another vocabulary. `name` is their `data.tokenizer`."""
     theirs = source_tokenizer.to_hub()

@@ -1,10 +1,8 @@
-"""Checking a launch's config against its run folder and its corpus, before any worker starts."""
+"""Checking a launch's config against its run folder, before any worker starts."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import data
 from configs import keys
 from configs.keys import Kind
 from configs.schema import Config
@@ -14,67 +12,21 @@ from ft.checkpoint.tiers.storage import Storage
 from ft.parallel.cursor import Cursor
 from ft.records import durable
 from ft.records.decisions import DecisionLog
-from ftgpt import init_from
+from ftgpt import corpora, init_from
 from ftgpt.run_kind import require_train_run
 
 
 def check_fixed_keys(config: Config, run: RunDir) -> None:
     """Refuse to resume a run that has begun, if a fixed key has changed."""
     require_train_run(run)
+    corpora.check_same_kind(config.data, run)
     first = keys.stored_values(run.first_config(), Kind.FIXED)
-    if changes := _changes(first, keys.values(config, Kind.FIXED)):
+    # A source may be new, so `corpora.check` compares the sources' keys.
+    now = {
+        k: value for k, value in keys.values(config, Kind.FIXED).items() if not keys.source_of(k)
+    }
+    if changes := keys.changes(first, now):
         raise InputError(f"{run.path} cannot resume: {changes}. Put that back, or set run.dir")
-
-
-def check_corpus(config: Config, run: RunDir, corpus: data.Corpus, joining: bool) -> None:
-    """Refuse a corpus that does not fit the model, or that is not the one the run began with."""
-    data.Stream(corpus, config.data, config.model.block_size, config.seed)  # refuses a tiny corpus
-    if (config.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
-        default_name = config.data.path if config.data.source == "tokens" else "byte"
-        raise InputError(
-            f"model.vocab_size={config.model.vocab_size} is too small for the ids of "
-            f"{config.data.tokenizer or default_name}, which go up to "
-            f"{corpus.vocab_size - 1}; raise it, or set it to null"
-        )
-    if not joining and not run.has_begun():
-        return
-    first = run.environment()["data"]
-    if first["fingerprint"] != corpus.fingerprint:
-        before = keys.flatten({"data": run.first_config()["data"]})
-        changes = _changes(before, keys.flatten({"data": asdict(config.data)}))
-        raise InputError(
-            f"{run.path} cannot resume on another corpus: {changes or 'its content has changed'}. "
-            + _how_to_get_the_old_tokens(config, run)
-        )
-
-
-def open_recorded_corpus(config: Config, run: RunDir) -> data.Corpus:
-    """Open the folder that the run began with. Raises `CorpusError` if its tokens are not there."""
-    first = run.environment()["data"]
-    corpus = data.Corpus.open(Path(first["folder"]), [Path(config.data.cache_dir), run.path])
-    if corpus.fingerprint != first["fingerprint"]:
-        raise data.CorpusError(f"{corpus.folder} holds other tokens than the run began with")
-    return corpus
-
-
-def _how_to_get_the_old_tokens(config: Config, run: RunDir) -> str:
-    """Advise the run's first corpus only if it is whole. Otherwise, name the file that is not."""
-    try:
-        old = open_recorded_corpus(config, run)
-        if old.in_place:  # the user's own files, which are the likely cause
-            old.check_tokens()
-    except data.CorpusError as error:
-        problem = error.__cause__ or error  # without the advice, which is for another case
-        first = run.first_config()["data"]
-        source = first["path"] or first["url"] or f"data={first['source']}"
-        return (
-            f"The old tokens cannot be read: {problem}. "
-            f"Set run.dir, or go back to the first `data` settings and the original {source}"
-        )
-    return (
-        f"Set run.dir, or go on with the old tokens: data=tokens data.path={old.folder} "
-        f"data.val_fraction={config.data.val_fraction}"
-    )
 
 
 def is_finished(config: Config, run: RunDir) -> bool:
@@ -131,7 +83,7 @@ def check_length(config: Config, run: RunDir, decisions: DecisionLog, step: int,
         return
     first = keys.stored_values(run.first_config(), Kind.DECISION)
     in_force = decisions.settings(first, step) | {"train.steps": done}
-    if changes := _changes(in_force, keys.values(config, Kind.DECISION)):
+    if changes := keys.changes(in_force, keys.values(config, Kind.DECISION)):
         raise InputError(
             f"{run.path} has made all its {done} steps, so this cannot take effect: "
             f"{changes}. Raise train.steps, or set run.dir"
@@ -139,7 +91,7 @@ def check_length(config: Config, run: RunDir, decisions: DecisionLog, step: int,
 
 
 def record_first_launch(
-    config: Config, run: RunDir, corpus: data.Corpus, environment: dict[str, Any]
+    config: Config, run: RunDir, corpus: corpora.Data, environment: dict[str, Any]
 ) -> None:
     """Write the config, the corpus's identity and the tokenizer into a new run folder."""
     steps = config.train.steps
@@ -154,15 +106,6 @@ def record_first_launch(
     inputs: dict[str, Any] = {}
     if config.run.init_from:
         inputs["init_from"] = init_from.pin(config, run, corpus)
-    inputs["data"] = {
-        "fingerprint": corpus.fingerprint,
-        "tokens": corpus.tokens,
-        "folder": str(corpus.folder),
-    }
+    inputs["data"] = corpora.identity(corpus)
     run.create(asdict(config), environment | inputs)
     durable.write(run.tokenizer_file, corpus.tokenizer().to_json().encode())
-
-
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
-    changed = [key for key in after if before.get(key) != after[key]]
-    return ", ".join(f"{key} was {before.get(key)} and is now {after[key]}" for key in changed)

@@ -8,7 +8,7 @@ import itertools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ft
@@ -20,12 +20,21 @@ from ft.parallel import device
 from ft.rank import Rank
 from ft.records import jsonl, provenance
 from ft.records.decisions import DecisionLog
-from ftgpt import command_line, trained
+from ftgpt import command_line, resume
 from ftgpt.startup import GptRunSpec
 
 
-def check(run: ft.RunDir, first: int = 1, last: int | None = None, nproc: int = 1) -> int:
-    """Replay the steps from `first` to `last`. Raises Fatal at the first one that differs."""
+def check(
+    run: ft.RunDir,
+    first: int = 1,
+    last: int | None = None,
+    nproc: int = 1,
+    overrides: Sequence[str] = (),
+) -> int:
+    """Replay the steps from `first` to `last`. Raises Fatal at the first one that differs.
+
+    The overrides say where the run's data is now, if it has moved.
+    """
     cfg = command_line.stored(run)
     with tempfile.TemporaryDirectory(prefix="ftgpt-replay-") as folder:
         scratch = ft.RunDir(folder)
@@ -37,7 +46,7 @@ def check(run: ft.RunDir, first: int = 1, last: int | None = None, nproc: int = 
 
         nproc = device.ranks(cfg.train.device, nproc)
         spec = ReplaySpec(_for_replay(cfg, scratch), original, range(first, last + 1))
-        spec.corpus = trained.corpus_of(cfg, run)
+        _, spec.corpus = resume.open_data(run, overrides)
         for caveat in _caveats(cfg, run, original, nproc):
             print(f"warning: {caveat}, so the bits may differ")
         launcher.preload(["train"])

@@ -15,23 +15,31 @@ from ft.errors import Stopped
 from ft.rank import Rank
 from ft.records.decisions import Settings
 from ft.run_spec import GROUPS, RunSpec
-from ftgpt import preflight
+from ftgpt import command_line, corpora, preflight, run_settings, source_records
 
-Train = Callable[[ft.Session, Config, data.Corpus], ft.Exit]
+Train = Callable[[ft.Session, Config, corpora.Data], ft.Exit]
 
 
-def start(cfg: Config, train: Train) -> ft.Exit:
-    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops."""
+def start(cfg: Config, train: Train, resumed_data: data.DataConfig | None = None) -> ft.Exit:
+    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops.
+
+    Args:
+        cfg: The whole config.
+        train: The training function.
+        resumed_data: If `cfg` is built on the run's own settings, the data settings among those.
+    """
     launcher.preload([train.__module__])
-    return entry.start(GptRunSpec(cfg, train))
+    return entry.start(GptRunSpec(cfg, train, resumed_data))
 
 
 class GptRunSpec(RunSpec):
-    """A run whose settings are a Hydra config, and whose data is a prepared corpus."""
+    """A run whose settings are a Hydra config, and whose data is a prepared corpus or mixture."""
 
-    corpus: data.Corpus  # set by `prepare`
+    corpus: corpora.Data  # set by `prepare`
 
-    def __init__(self, cfg: Config, train: Train) -> None:
+    def __init__(
+        self, cfg: Config, train: Train, resumed_data: data.DataConfig | None = None
+    ) -> None:
         super().__init__(
             train=train,
             run_dir=cfg.run.dir,
@@ -44,16 +52,24 @@ class GptRunSpec(RunSpec):
             **{name: getattr(cfg, name) for name in GROUPS},
         )
         self.cfg = cfg
+        self._resumed_data = resumed_data
+        self._source_names = set(cfg.data.mix)  # `prepare` adds those that the run had before
 
     def config(self) -> dict[str, Any]:
         return asdict(self.cfg)
 
     def decision_settings(self, config: dict[str, Any]) -> Settings:
-        return keys.stored_values(config, keys.Kind.DECISION)
+        # A source that a launch does not have, because it came later or was dropped, has weight 0.
+        absent = {f"data.mix.{name}.weight": 0.0 for name in sorted(self._source_names)}
+        return absent | keys.stored_values(config, keys.Kind.DECISION)
 
     def common_settings(self) -> Settings:
-        local_paths = "data.path", "data.cache_dir"  # the tokens' fingerprint is compared instead
-        return {k: value for k, value in super().common_settings().items() if k not in local_paths}
+        # Nodes may have the data at other paths. The tokens' fingerprints are compared instead.
+        paths = {"data.path", "data.cache_dir", *(f"data.mix.{n}.path" for n in self.cfg.data.mix)}
+        common = {k: value for k, value in super().common_settings().items() if k not in paths}
+        if self.cfg.data.mix:
+            common["data.mix"] = sorted(self.cfg.data.mix)
+        return common
 
     def affects_time(self, key: str) -> bool:
         return super().affects_time(key) or key.startswith(("model.", "train.micro_batch"))
@@ -66,10 +82,14 @@ class GptRunSpec(RunSpec):
         preflight.check_fixed_keys(self.cfg, run)
 
     def prepare(self, run: ft.RunDir) -> None:
-        self.corpus = data.prepare(self.cfg.data, outputs=[run.path])
+        self.corpus = corpora.open_for_run(self.cfg.data, run, self._resumed_data)
+        self._source_names |= self._recorded_sources(run).keys()
+
+    def _recorded_sources(self, run: ft.RunDir) -> dict[str, source_records.SourceRecord]:
+        return source_records.read(run) if self.cfg.data.mix and run.has_begun() else {}
 
     def check_inputs(self, run: ft.RunDir, is_joining: bool) -> None:
-        preflight.check_corpus(self.cfg, run, self.corpus, is_joining)
+        corpora.check(self.cfg, run, self.corpus, is_recorded=is_joining or run.has_begun())
 
     def is_finished(self, run: ft.RunDir) -> bool:
         return preflight.is_finished(self.cfg, run)
@@ -77,7 +97,17 @@ class GptRunSpec(RunSpec):
     def record_first_launch(self, run: ft.RunDir, environment: dict[str, Any]) -> None:
         preflight.record_first_launch(self.cfg, run, self.corpus, environment)
 
-    def warnings(self, world_size: int) -> Iterator[str]:
+    def record_launch(self, run: ft.RunDir) -> None:
+        if isinstance(self.corpus, data.Mixture):
+            source_records.write(run, self._recorded_sources(run), self.corpus, self.cfg.data)
+        super().record_launch(run)
+
+    def warnings(self, run: ft.RunDir, world_size: int) -> Iterator[str]:
+        if run.has_begun() and self._resumed_data is None:
+            named = command_line.named_keys(sys.argv[1:])
+            yield from run_settings.warn_of_unnamed_changes(self.cfg, run, named)
+        yield from run_settings.warn_of_unused_weights(self.cfg, run)
+        yield from corpora.warnings(self.corpus)
         count = self.cfg.train.global_batch // self.cfg.train.micro_batch
         if count < world_size and self.cfg.elastic.batch == "fixed":
             yield (

@@ -4,6 +4,7 @@ import argparse
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 import data
 import ft
 import gpt
-from configs import Config
 from data.tokenizer import ByteTokenizer
-from ftgpt import command_line, preflight
+from ft.checkpoint.tiers.storage import Storage
+from ftgpt import command_line, resume
 from ftgpt.run_kind import require_train_run
 
 Batches = list[tuple[Tensor, Tensor]]  # inputs and targets
@@ -52,6 +53,7 @@ class TrainedModel:
 
         weights = ft.Weights.of(run, step)
         self.step = weights.step
+        self._storage = Storage(weights.root)
         if step is None:
             reached = run.saved_step()
             if reached > self.step:
@@ -60,7 +62,7 @@ class TrainedModel:
         if run.tokenizer_file.exists():
             self.tokenizer = data.make_tokenizer(str(run.tokenizer_file), ())
         else:  # older runs have no copy of their tokenizer
-            self.tokenizer = corpus_of(self.cfg, run).tokenizer()
+            self.tokenizer = resume.open_data(run, ())[1].tokenizer()
 
         with torch.device("meta"):
             self.model: gpt.Model = self.cfg.model.build(self.tokenizer.vocab_size)
@@ -83,14 +85,22 @@ class TrainedModel:
         )
         return self.tokenizer.decode(prompt_ids + new_ids)
 
-    def held_out_batches(self, sequences: int) -> Batches:
-        """Return up to `sequences` sequences of the run's own validation data."""
-        cfg = self.cfg
-        stream = data.Stream(corpus_of(cfg, self.run), cfg.data, cfg.model.block_size, cfg.seed)
-        batches = stream.held_out(sequences, cfg.train.micro_batch)
-        if not batches:
+    def validate(self, sequences: int, overrides: Sequence[str]) -> tuple[dict[str, float], int]:
+        """Return the run's validation metrics, and the number of tokens that they cover.
+
+        Args:
+            sequences: The most held-out sequences to take from each source.
+            overrides: `data.*` keys that say where the run's data is now.
+        """
+        cfg, corpus = resume.open_data(self.run, overrides)
+        stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
+        saved = self._storage.manifest(self.step).values  # it has a mixture's weights at this step
+        stream.load_state_dict({key: saved[f"stream.{key}"] for key in stream.state_dict()})
+        held_out = stream.validation(sequences, self.cfg.train.micro_batch)
+        if not held_out:
             raise data.CorpusError("this run held no tokens out; give --text")
-        return batches
+        losses = [float(self.model(*held_out.batch(number))) for number in range(len(held_out))]
+        return held_out.metrics(losses), held_out.sequences * cfg.model.block_size
 
     def text_batches(self, path: str, file_format: str, field: str, sequences: int) -> Batches:
         """Tokenize other files with the run's tokenizer, and return up to `sequences` sequences."""
@@ -126,17 +136,3 @@ class TrainedModel:
             # Move config.json last. Without it, nothing can load an incomplete export as a model.
             for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):
                 file.rename(folder / file.name)
-
-
-def corpus_of(cfg: Config, run: ft.RunDir) -> data.Corpus:
-    """Return the corpus that a run was trained on.
-
-    We try the prepared folder that the run has recorded first. `data.path` may be relative to
-    another working directory, so we prepare the text again only if that folder is unusable.
-    """
-    try:
-        corpus = preflight.open_recorded_corpus(cfg, run)
-    except data.CorpusError:
-        corpus = data.prepare(cfg.data, outputs=[run.path])
-    preflight.check_corpus(cfg, run, corpus, joining=True)  # compares the fingerprint
-    return corpus

@@ -1,5 +1,6 @@
 """Refusing impossible values by name, before anything starts. `ft` has the rules for its keys."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -7,12 +8,26 @@ from dataclasses import asdict
 from configs.keys import flatten
 from configs.schema import Config
 from data import DataConfig
+from data.mixture import for_source
 from ft import InputError, OptimConfig, config_checks
 from ft.config_checks import NOT_NEGATIVE, POSITIVE, STORAGE, Rule, one_of
 
 _BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
 _NOT_EMPTY = Rule("given", bool)
 
+MAX_SOURCES = 10_000
+MAX_PHASES = 1000
+_SOURCE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,99}")
+
+# These hold for a single corpus, and for each source of a mixture.
+_CORPUS_RULES = {
+    "data.source": one_of("torch", "text", "hub", "tokens"),
+    "data.format": one_of("auto", "text", "json", "csv", "parquet", "uint16", "uint32"),
+    "data.field": _NOT_EMPTY,
+    "data.sha256": Rule("64 hex digits", lambda value: bool(re.fullmatch("[0-9a-f]{64}", value))),
+    "data.max_tokens": POSITIVE,
+    "data.val_fraction": _BELOW_ONE,
+}
 _RULES = {
     "run.init_from": STORAGE,
     "model.n_layer": POSITIVE,
@@ -21,13 +36,10 @@ _RULES = {
     "model.block_size": POSITIVE,
     "model.vocab_size": POSITIVE,
     "model.dropout": _BELOW_ONE,
-    "data.source": one_of("torch", "text", "hub", "tokens"),
-    "data.format": one_of("auto", "text", "json", "csv", "parquet", "uint16", "uint32"),
-    "data.field": _NOT_EMPTY,
+    "data.source": one_of("torch", "text", "hub", "tokens", "mix"),
     "data.tokenizer": _NOT_EMPTY,
-    "data.sha256": Rule("64 hex digits", lambda value: bool(re.fullmatch("[0-9a-f]{64}", value))),
-    "data.max_tokens": POSITIVE,
     "data.val_fraction": _BELOW_ONE,
+    "data.val_split": one_of("end", "spread"),
     "data.cache_dir": _NOT_EMPTY,
     "train.steps": POSITIVE,
     "train.global_batch": POSITIVE,
@@ -73,6 +85,15 @@ def validate(config: Config) -> None:
         raise InputError(problem)
 
 
+def check_source_name(name: str) -> None:
+    """A name becomes a part of config keys and of metrics' names, so it must be a plain word."""
+    if not _SOURCE_NAME.fullmatch(name):
+        raise InputError(
+            "a source's name must be a letter and then up to 99 letters, digits, _ or -, "
+            f"not {name!r}"
+        )
+
+
 def _problems(config: Config) -> Iterator[str]:
     values = flatten(asdict(config))
     yield from config_checks.broken_rules(_RULES | config_checks.RULES, values)
@@ -81,17 +102,23 @@ def _problems(config: Config) -> Iterator[str]:
             yield f"{whole}={values[whole]} must be a multiple of {part}={values[part]}"
     yield from config.model.problems()
     yield from config_checks.conflicts(config.launch, config.parallel, config.inject)
-    yield from _data_problems(config.data)
+    is_evaluated = config.eval.every > 0
+    if config.data.source == "mix":
+        yield from _mixture_problems(config.data, is_evaluated)
+    else:
+        yield from _corpus_problems(config.data, is_evaluated)
     for name in "muon_lr_ratio", "muon_momentum":
         if config.optim.name != "muon" and values[f"optim.{name}"] != getattr(OptimConfig, name):
             yield f"optim.{name} needs optim.name=muon"
     if config.elastic.batch == "fixed" and config.elastic.ranks:
         yield "elastic.ranks needs elastic.batch=per_rank"
-    if config.eval.every and not config.data.val_fraction:
-        yield "data.val_fraction=0 holds nothing out, so it needs eval.every=0"
 
 
-def _data_problems(data: DataConfig) -> Iterator[str]:
+def _corpus_problems(data: DataConfig, is_evaluated: bool) -> Iterator[str]:
+    for name in "mix", "phases":
+        if getattr(data, name):
+            yield f"data.{name} needs data=mix"
+    yield from config_checks.broken_rules(_CORPUS_RULES, flatten({"data": asdict(data)}))
     for name, sources in _READ_BY.items():
         if data.source not in sources and getattr(data, name) != getattr(DataConfig(), name):
             choices = " or ".join(f"data={source}" for source in sources[:2])
@@ -105,3 +132,49 @@ def _data_problems(data: DataConfig) -> Iterator[str]:
         yield f"data={data.source} needs data.path"
     if data.url and not data.path and not data.sha256:
         yield "data.url needs data.sha256"
+    if is_evaluated and not data.val_fraction:
+        yield "data.val_fraction=0 holds nothing out, so it needs eval.every=0"
+
+
+def _mixture_problems(data: DataConfig, is_evaluated: bool) -> Iterator[str]:
+    for name in (*_READ_BY, "format"):
+        if getattr(data, name) != getattr(DataConfig(), name):
+            yield f"under data=mix, each source has its own data.{name}: data.mix.NAME.{name}"
+    if data.tokenizer == "char":
+        yield (
+            "data.tokenizer=char would give each source of a mixture another alphabet. "
+            "Use byte, or the tokenizer.json of a run"
+        )
+    if not data.mix:
+        yield "data=mix needs sources: add +data.mix.NAME.path=PATH +data.mix.NAME.weight=1"
+    if len(data.mix) > MAX_SOURCES:
+        yield f"a mixture may have {MAX_SOURCES:,} sources, not {len(data.mix):,}"
+    for name, source in data.mix.items():
+        check_source_name(name)
+        for problem in _corpus_problems(data.of_source(name), is_evaluated):
+            yield for_source(name, problem)
+        if source.weight is None:
+            yield f"the source {name} needs a weight, such as +data.mix.{name}.weight=1"
+        elif not NOT_NEGATIVE.holds(source.weight):
+            yield f"data.mix.{name}.weight must be a finite number, 0 or more, not {source.weight}"
+    yield from _phase_problems(data)
+
+
+def _phase_problems(data: DataConfig) -> Iterator[str]:
+    steps = [phase.step for phase in data.phases]
+    if len(steps) > MAX_PHASES:
+        yield f"data.phases may have {MAX_PHASES:,} phases, not {len(steps):,}"
+    if any(earlier >= later for earlier, later in itertools.pairwise([0, *steps])):
+        yield f"the steps in data.phases must be above 0, and must rise, not {steps}"
+    for phase in data.phases:
+        where = f"data.phases, step {phase.step}"
+        if not phase.weights:
+            yield f"{where}: it has no weights"
+        for name, weight in phase.weights.items():
+            if name not in data.mix:
+                yield f"{where}: there is no source {name}, only {', '.join(data.mix):.200}"
+            if not NOT_NEGATIVE.holds(weight):
+                yield f"{where}: {name} must have a finite weight of 0 or more, not {weight}"
+    for step in 1, *steps:
+        if not any(data.weights_at(step).values()):
+            yield f"every source has weight 0 at step {step}"

@@ -21,6 +21,7 @@ def rollback_target(
     In that case, warn and return the step of the oldest whole one. Every rank must call this.
     """
     storage = Storage.of(config, generation.run)
+    wanted = group.lead(lambda: _not_before_the_branch(generation.run, wanted))
 
     def list_storage() -> tuple[list[str], bool]:
         try:
@@ -49,6 +50,18 @@ def rollback_target(
                 )
             return manifest.step
     return wanted
+
+
+def _not_before_the_branch(run: RunDir, wanted: int) -> int:
+    """A branch has no checkpoint before its first, and would have to start again from step 0."""
+    first_step = run.environment().get("parent", {}).get("step", 0)
+    if wanted >= first_step:
+        return wanted
+    run.warn(
+        f"this branch goes back only to its first step, {first_step}, and not to step {wanted}. "
+        "If it skips data, its bits will differ from its parent's"
+    )
+    return first_step
 
 
 def _saved_steps(run: RunDir) -> list[int]:

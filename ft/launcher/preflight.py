@@ -34,8 +34,9 @@ def record_launch(spec: "RunSpec", run: RunDir, world_size: int) -> None:
         environment = provenance.describe(spec.device) | {"folder": str(run.path.resolve())}
         spec.record_first_launch(run, environment)
         _claim(storage, spec, run)
-    for warning in spec.warnings(world_size):
+    for warning in spec.warnings(run, world_size):
         run.warn(warning)
+    spec.record_launch(run)
     run.log_event("launch", began=_process_start_time())
 
 

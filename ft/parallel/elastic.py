@@ -95,6 +95,12 @@ class BatchSchedule:
         """The place in the learning-rate schedule, which counts steps of `global_batch`."""
         return min(done / self.global_batch, self.steps) if self.resizes else step
 
+    def taken_before(self, later_step: int, step: int, done: int) -> int:
+        """The sequences trained on when `later_step` of the schedule begins, seen from `step`."""
+        if self.resizes:
+            return (later_step - 1) * self.global_batch
+        return done + (later_step - 1 - step) * self.global_batch
+
     def lr_factor(self, step: int) -> float:
         """What the learning rate of `step` is multiplied by, to follow the batch.
 

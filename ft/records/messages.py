@@ -24,6 +24,8 @@ def describe(row: Row) -> str | None:
             return resumed(row)
         case "initialise" if "parameters" in row:
             return f"starting with {row['parameters']:,} parameters{_origin(row.get('init_from'))}"
+        case "data":
+            return _data(row)
         case "straggler":
             return (
                 f"warning: rank {row['rank']} on {row['node']} is a straggler: "
@@ -77,6 +79,19 @@ def describe(row: Row) -> str | None:
 def resumed(row: Row) -> str:
     source = f" ({row['source']})" if "source" in row else ""
     return f"resumed from step {row['step']}{source}"
+
+
+def _data(row: Row) -> str:
+    parts = [
+        f"{epochs:.3g} epochs of {name or 'its corpus'}" for name, epochs in row["epochs"].items()
+    ]
+    text = f"the run takes {', '.join(parts)}"
+    if row["tail"]:
+        text += (
+            "\nnote: it validates only on the end of its text. In a new run, "
+            "data.val_split=spread holds out parts from all over it"
+        )
+    return text
 
 
 def _origin(init_from: Row | None) -> str:

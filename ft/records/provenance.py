@@ -38,7 +38,7 @@ def describe(device_type: str) -> dict[str, Any]:
 
 def warn_if_changed(run: RunDir, device_type: str) -> None:
     """Warn, and log `stack_changed`, if the software or processor differs from the last launch."""
-    _compare(run, _last_launchs_stack(run), _our_stack(device_type))
+    _compare(run, last_launchs_stack(run), _our_stack(device_type))
 
 
 def check_ranks(run: RunDir, group: Group) -> list[str]:
@@ -49,7 +49,7 @@ def check_ranks(run: RunDir, group: Group) -> list[str]:
     """
     reports = group.gather((group.node, _our_stack(group.device.type)))
     if group.rank == 0:
-        expected = _last_launchs_stack(run)
+        expected = last_launchs_stack(run)
         nodes_by_stack = collections.defaultdict(set)
         for node, stack in reports:
             nodes_by_stack[json.dumps(stack)].add(node)
@@ -68,7 +68,7 @@ def _our_stack(device_type: str) -> Stack:
     }
 
 
-def _last_launchs_stack(run: RunDir) -> Stack:
+def last_launchs_stack(run: RunDir) -> Stack:
     launches = [row for row in run.events("stack_changed") if "nodes" not in row]
     return (launches[-1] if launches else run.environment()).get("stack", {})
 

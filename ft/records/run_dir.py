@@ -43,6 +43,8 @@ class RunDir:
         self.events_file = self.path / "events.jsonl"
         self.decisions_file = self.path / "decisions.jsonl"
         self.generations_folder = self.path / "generations"
+        self.last_launch_file = self.path / "last_launch.json"
+        self.sources_file = self.path / "sources.json"
         self.code_file = self.path / "code.json"
         # The run keeps its own copy: the weights are useless without it, and caches get cleared.
         self.tokenizer_file = self.path / "tokenizer.json"
@@ -90,7 +92,9 @@ class RunDir:
         """Return whether ranks have worked on this run, but the event of their start is gone."""
         if not any(self.generations_folder.glob("*.json")):
             return False
-        return not any(row.get("generation") == 1 for row in self.events("start"))
+        # A branch's first generation is the one that made the folder, and started no ranks.
+        rows = self.events("start", "branch")
+        return not any(row.get("generation") == 1 or row["event"] == "branch" for row in rows)
 
     def create(self, config: dict[str, Any], environment: dict[str, Any]) -> None:
         """Write `environment.json` and `config.yaml`, the record of the run's first launch."""
@@ -127,6 +131,23 @@ class RunDir:
                 "put it back, and give new settings on the command line"
             )
         return config
+
+    def record_last_launch(self, config: dict[str, Any], working_directory: Path) -> None:
+        """Write `last_launch.json`. The config's relative paths start at `working_directory`."""
+        record = checksums.add({"working_directory": str(working_directory), "config": config})
+        durable.write(self.last_launch_file, json.dumps(record, indent=2).encode() + b"\n")
+
+    def last_launch(self) -> dict[str, Any] | None:
+        """Return the content of `last_launch.json`, or None if the run has no such file."""
+        try:
+            return checksums.verify(json.loads(self.last_launch_file.read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (*LASTING, ValueError) as error:
+            raise InputError(
+                f"cannot use {self.last_launch_file}: {error}. Delete it, and the operational "
+                "settings will be those of the first launch"
+            ) from error
 
     def _read(self, file: Path, *required: str) -> dict[str, Any]:
         """Read a JSON or YAML file that holds a mapping with the `required` keys."""

@@ -20,7 +20,12 @@ def main() -> int:
         choices=["auto", "text", "json", "csv", "parquet"],
         help="the data.format for --text",
     )
-    args = parser.parse_args()
+    parser.add_argument(
+        "overrides", nargs="*", help="where the run's data is now, such as data.path=PATH"
+    )
+    args = parser.parse_intermixed_args()
+    if args.text and args.overrides:
+        parser.error("--text takes the place of the run's data, so it needs no overrides")
     if args.sequences is not None and args.sequences < 1:
         parser.error("--sequences must be above 0")
     return command_line.status_of(lambda: evaluate(args))
@@ -31,10 +36,16 @@ def evaluate(args: argparse.Namespace) -> int:
     sequences = args.sequences or model.cfg.eval.sequences
     if args.text:
         batches = model.text_batches(args.text, args.format, args.field, sequences)
+        losses = {"val_loss": model.loss(batches)}
+        tokens = sum(targets.numel() for _, targets in batches)
     else:
-        batches = model.held_out_batches(sequences)
-    loss = model.loss(batches)
-    perplexity = math.exp(min(loss, 700))  # exp overflows a little above 700
-    tokens = sum(targets.numel() for _, targets in batches)
-    print(f"step {model.step}: loss {loss:.6f}, perplexity {perplexity:.2f}, on {tokens:,} tokens")
+        losses, tokens = model.validate(sequences, args.overrides)
+    print(f"step {model.step}: {_describe(losses.pop('val_loss'))}, on {tokens:,} tokens")
+    for name, loss in losses.items():
+        print(f"  {name.removeprefix('val_loss/')}: {_describe(loss)}")
     return Exit.FINISHED
+
+
+def _describe(loss: float) -> str:
+    perplexity = math.exp(min(loss, 700))  # exp overflows a little above 700
+    return f"loss {loss:.6f}, perplexity {perplexity:.2f}"

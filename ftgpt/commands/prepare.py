@@ -3,7 +3,7 @@
 import data
 from configs import Config
 from ft import Exit
-from ftgpt import command_line
+from ftgpt import command_line, corpora
 
 
 def main() -> int:
@@ -11,6 +11,14 @@ def main() -> int:
 
 
 def prepare(config: Config) -> int:
-    corpus = data.prepare(config.data)
-    print(f"{corpus.tokens:,} tokens, fingerprint {corpus.fingerprint}, in {corpus.folder}")
+    prepared = corpora.prepare(config.data)
+    if isinstance(prepared, data.Mixture):
+        for name, corpus in prepared.corpora.items():
+            print(f"{name}: {_describe(corpus)}")
+    else:
+        print(_describe(prepared))
     return Exit.FINISHED
+
+
+def _describe(corpus: data.Corpus) -> str:
+    return f"{corpus.tokens:,} tokens, fingerprint {corpus.fingerprint}, in {corpus.folder}"

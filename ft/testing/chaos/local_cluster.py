@@ -55,7 +55,7 @@ class LocalCluster:
         self._rows: list[jsonl.Row] = []
         self._fault_began = 0.0
         self._jobs = contextlib.ExitStack()
-        self._gate = StepGate()
+        self._gate = StepGate(until=settings.first_step)
         self._gate.write(run)
 
     def close(self) -> None:

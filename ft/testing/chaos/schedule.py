@@ -104,7 +104,7 @@ class _ScheduleBuilder:
         kinds: Sequence[str],
     ) -> None:
         self.faults: list[ScheduledFault] = []
-        self.next_free_step = WARM_UP_STEPS + 1
+        self.next_free_step = settings.first_step + WARM_UP_STEPS + 1
         self._settings = settings
         self._rng = rng
         self._count = count

@@ -70,6 +70,9 @@ class TrialSettings:
         fixed_batch: Whether a step has the same batch on any number of ranks.
         own_loop: Whether the job is a user's loop, whose data and model the trial does not know.
         wrapped: Whether the command is a wrapper, such as a shell script, around the launcher.
+        first_step: The step that the job has at the start. It is above 0 for a branch.
+        has_even_positions: Whether every step so far has taken the same number of data positions.
+            Otherwise the trial cannot tell where to put bad data.
         device: The value of `train.device`.
         memory_dir: The folder in which the trial makes a RAM folder for each node.
         stuck_after_s: The job counts as stuck if it logs nothing for this long.
@@ -86,6 +89,8 @@ class TrialSettings:
     fixed_batch: bool = True
     own_loop: bool = False
     wrapped: bool = False
+    first_step: int = 0
+    has_even_positions: bool = True
     device: str = "cpu"
     memory_dir: str = "/dev/shm"
     stuck_after_s: float = _STUCK_MARGIN_S
@@ -131,7 +136,7 @@ class TrialSettings:
             Need.SPIKE_GUARD: self.spike_guard,
             Need.AUDITS: self.audit_every > 0,
             Need.FIXED_BATCH: self.fixed_batch,
-            Need.BAD_DATA: not self.own_loop,
+            Need.BAD_DATA: not self.own_loop and self.has_even_positions,
             Need.LAUNCHER_PROCESS: not self.wrapped,
             Need.ELASTIC: self.min_nodes < self.max_nodes,
             Need.TWO_RANKS: nodes * self.nproc > 1,

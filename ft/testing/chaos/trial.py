@@ -65,7 +65,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         self.reference = reference_in(self.folder)
-        self.hurt = RunDir(self.folder / "hurt")
+        self.hurt = hurt_in(self.folder)
 
     def run(self) -> Exit:
         """Run the trial. Print a row for each fault after the job has recovered, then a verdict."""
@@ -148,7 +148,7 @@ class Trial:
             with contextlib.closing(cluster):
                 cluster.grow_to(self.settings.first_nodes)
                 cluster.wait_until_held()
-                cluster.run_to(WARM_UP_STEPS)
+                cluster.run_to(self.settings.first_step + WARM_UP_STEPS)
                 for number, fault in enumerate(faults, start=1):
                     outcome = _inject(cluster, fault)
                     self.outcomes.append(outcome)
@@ -186,7 +186,8 @@ class Trial:
         advice = []
         metric = re.search(r"step \d+(?: differs)?: (.+?) is ", problem)
         step = re.search(r"step (\d+)", problem)
-        is_before_any_fault = step is not None and int(step[1]) <= WARM_UP_STEPS
+        last_calm_step = self.settings.first_step + WARM_UP_STEPS
+        is_before_any_fault = step is not None and int(step[1]) <= last_calm_step
         if is_before_any_fault:
             advice.append(
                 "That is before the first fault. So the result depends on the number of ranks, or "
@@ -255,6 +256,11 @@ def new_folder(parent: Path, seed: int) -> Path:
 def reference_in(folder: Path) -> RunDir:
     """Return the undisturbed run of the trial that has this folder."""
     return RunDir(folder / "reference")
+
+
+def hurt_in(folder: Path) -> RunDir:
+    """Return the run under faults of the trial that has this folder."""
+    return RunDir(folder / "hurt")
 
 
 def reference_overrides(ranks: int) -> dict[str, Any]:

@@ -1,0 +1,136 @@
+"""Makes a new run from one step of another. The new run needs nothing from its parent afterwards.
+
+The branch gets the parent's config, its decisions, the checkpoint, and the metrics up to that step.
+All of them are rewritten as the work of the branch's generation 1, under a run id of its own.
+"""
+
+import dataclasses
+import json
+import shutil
+import uuid
+from pathlib import Path
+
+from ft.checkpoint import CheckpointConfig, Weights
+from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
+from ft.checkpoint.tiers.storage import Storage
+from ft.errors import InputError
+from ft.records import durable, jsonl, provenance
+from ft.records.decisions import DecisionLog
+from ft.records.generations import Generation
+from ft.records.run_dir import RunDir
+
+_GENERATION = 1
+
+
+def create(parent: RunDir, new: RunDir, step: int | None, storage: str | None = None) -> int:
+    """Write the branch, and return its step. If this fails, no folder is left.
+
+    Args:
+        parent: The run to copy from. It is not changed, and it may be training.
+        new: The branch's folder, which must not exist.
+        step: A step that the parent has in storage, or 0. By default, its newest.
+        storage: The branch's `checkpoint.dir`, if it is not to keep its checkpoints inside.
+    """
+    parent.environment()  # refuses a folder that is not a run's
+    if new.path.exists() or new.path.is_symlink():
+        raise InputError(f"{new.path} exists; name a new folder for the branch")
+    if new.path.resolve().is_relative_to(parent.path.resolve()):
+        raise InputError(f"{new.path} is inside {parent.path}, so it could not outlive it")
+    weights = None if step == 0 else Weights.of(parent, step)
+
+    # The folder gets its name last, so a kill cannot leave a part of a run under that name.
+    partial = RunDir(new.path.with_name(f".{new.path.name}.{uuid.uuid4().hex}.partial"))
+    try:
+        partial.path.mkdir(parents=True)
+        _fill(partial, parent, new, weights, storage)
+        partial.path.rename(new.path)
+        durable.sync(new.path.parent)
+    except Damaged as error:
+        raise InputError(f"cannot branch from {parent.path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"cannot write the branch {new.path}: {error}") from error
+    finally:
+        shutil.rmtree(partial.path, ignore_errors=True)
+    return weights.step if weights else 0
+
+
+def _fill(
+    branch: RunDir, parent: RunDir, final: RunDir, weights: Weights | None, storage_dir: str | None
+) -> None:
+    step = weights.step if weights else 0
+    storage = Storage.of(CheckpointConfig(dir=storage_dir), branch)
+    if storage.entries():
+        raise InputError(f"{storage.root} holds checkpoints; name another place for the branch's")
+    if storage_dir:
+        storage_dir = storage.root  # it is absolute
+
+    # If the parent is training, the decisions must be read last, to cover all that was read before.
+    manifest = Storage(weights.root).manifest(step) if weights else None
+    metrics = [row for number, row in parent.steps().items() if number <= step]
+    decisions = DecisionLog.read(parent)
+    if manifest and not decisions.is_valid_checkpoint(step, manifest.decisions, parent.path):
+        raise InputError(f"{parent.path} has just gone back to before step {step}; try again")
+
+    _write_identity(branch, parent, final, step, storage_dir)
+    _write_decisions(branch, decisions, step)
+    lines = [json.dumps(row | {"generation": _GENERATION}) + "\n" for row in metrics]
+    durable.write(branch.metrics_file, "".join(lines).encode())
+    branch.log_event("branch", step=step, parent=str(parent.path.resolve()))
+    if weights and manifest:
+        _copy_checkpoint(manifest, Storage(weights.root), storage, branch)
+        place = {"dir": storage_dir} if storage_dir else {}
+        branch.log_event("checkpoint", step=step, tier="disk", **place)
+    if storage_dir:
+        storage.claim(branch.environment()["run_id"])
+
+
+def _write_identity(
+    branch: RunDir, parent: RunDir, final: RunDir, step: int, storage_dir: str | None
+) -> None:
+    """Write the files that say what the run trains, and how it was last launched."""
+
+    def for_branch(config: jsonl.Row) -> jsonl.Row:
+        run = config.get("run", {}) | {"dir": str(final.path)}
+        checkpoint = config.get("checkpoint", {}) | {"dir": storage_dir}
+        return config | {"run": run, "checkpoint": checkpoint}
+
+    environment = dict(parent.environment())
+    origin = {"run_id": environment["run_id"], "folder": str(parent.path.resolve()), "step": step}
+    for name in "run_id", "config_sha256", "format", "checksum":
+        environment.pop(name, None)
+    environment["folder"] = str(final.path.resolve())
+    environment["stack"] = provenance.last_launchs_stack(parent)
+    branch.create(for_branch(parent.first_config()), environment | {"parent": origin})
+
+    if launch := parent.last_launch():
+        branch.record_last_launch(for_branch(launch["config"]), Path(launch["working_directory"]))
+    for file in parent.tokenizer_file, parent.code_file, parent.sources_file:
+        if file.exists():
+            durable.write(branch.path / file.name, file.read_bytes())
+
+
+def _write_decisions(branch: RunDir, decisions: DecisionLog, step: int) -> None:
+    """Copy all decisions. With the later ones, an unchanged branch ends as its parent does."""
+    generation = Generation.claim(branch)
+    for row in decisions.decisions:
+        generation.record(**row | {"generation": _GENERATION})
+    if triage := decisions.open_triage():  # only the parent can finish that
+        first_step = max(triage["step"], step + 1)
+        generation.record(kind="discard", step=first_step, spike=triage["spike"])
+
+
+def _copy_checkpoint(manifest: Manifest, source: Storage, target: Storage, branch: RunDir) -> None:
+    """Copy one shard at a time. Each is verified as it is read."""
+    files = []
+    for rank, file in enumerate(manifest.files):
+        content = source.read(manifest.step, file)
+        files.append(ShardFile.of(content, rank, _GENERATION))
+        target.write(manifest.step, files[-1], content)
+    own_manifest = dataclasses.replace(
+        manifest,
+        run_id=branch.environment()["run_id"],
+        generation=_GENERATION,
+        decisions=DecisionLog.read(branch).in_force(manifest.step),
+        files=files,
+    )
+    target.commit(own_manifest)

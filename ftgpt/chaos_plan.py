@@ -1,0 +1,129 @@
+"""Plans a chaos trial of ftgpt's own trainer: of a new run, or of a branch that is resumed."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import ft
+import train
+from configs import Config
+from ft import branch
+from ft.harness import Job
+from ft.records.decisions import DecisionLog
+from ft.testing.chaos import schedule, trial
+from ft.testing.chaos.faults import KINDS
+from ft.testing.chaos.local_cluster import Overrides
+from ft.testing.chaos.settings import TrialSettings, nodes_that_fit
+from ftgpt import command_line, corpora, preflight, replay, resume
+
+TRAIN = [sys.executable, train.__file__]
+RESUME = [sys.executable, "-P", "-m", "ftgpt", "resume"]  # -P: import nothing from here
+
+
+def plan(overrides: Sequence[str], seed: int, count: int, kinds: Sequence[str] = ()) -> trial.Trial:
+    """Plan a trial of `train.py` with these Hydra overrides, and prepare its data."""
+    repeat = trial.repeat_command(seed, count, kinds, overrides)
+    named = command_line.named_keys(overrides)
+    if "experiment" not in named:
+        overrides = ["experiment=chaos", *overrides]
+    cfg = command_line.parse(overrides)
+    settings = _settings_of(cfg)
+    steps = cfg.train.steps if "train.steps" in named else None
+    drawn = schedule.draw(settings, seed, count, steps, kinds)
+    corpora.prepare(cfg.data)
+
+    # An experiment's own run.dir may hold its real run, so use run.dir only if the user typed it.
+    parent = Path(cfg.run.dir).expanduser() if "run.dir" in named else trial.DEFAULT_PARENT_FOLDER
+    overrides = [*overrides, f"train.steps={drawn.steps}"]
+    if not settings.fixed_batch:
+        overrides.append(f"elastic.ranks={settings.max_nodes * settings.nproc}")
+
+    def command(run: ft.RunDir) -> list[str]:
+        return [*TRAIN, *overrides, f"run.dir={run.path}"]
+
+    return _trial(command, trial.new_folder(parent, seed), settings, drawn, repeat)
+
+
+def plan_branch(
+    parent: ft.RunDir,
+    step: int | None,
+    overrides: Sequence[str],
+    seed: int,
+    count: int,
+    kinds: Sequence[str] = (),
+) -> trial.Trial:
+    """Plan a trial of `ftgpt resume` with these overrides, on two branches of `parent`."""
+    step = 0 if step == 0 else ft.Weights.of(parent, step).step
+    arguments = [f"--from={parent.path}", f"--step={step}", *overrides]
+    repeat = trial.repeat_command(seed, count, kinds, arguments)
+    place = trial.DEFAULT_PARENT_FOLDER
+    for override in overrides:
+        if override.startswith("run.dir="):
+            place = Path(override.removeprefix("run.dir=")).expanduser()
+    overrides = [override for override in overrides if not override.startswith("run.dir=")]
+
+    cfg = resume.config_of_branch(parent, step, overrides)
+    preflight.check_fixed_keys(cfg, parent)
+    settings = dataclasses.replace(
+        _settings_of(cfg), first_step=step, has_even_positions=_has_even_positions(parent, cfg)
+    )
+    drawn = schedule.draw(settings, seed, count, cfg.train.steps, kinds)
+
+    def command(run: ft.RunDir) -> list[str]:
+        return [*RESUME, str(run.path), *overrides]
+
+    folder = trial.new_folder(place, seed)
+    branch.create(parent, trial.hurt_in(folder), step)
+    if settings.fixed_batch:
+        branch.create(parent, trial.reference_in(folder), step)
+    return _trial(command, folder, settings, drawn, repeat)
+
+
+def _has_even_positions(run: ft.RunDir, cfg: Config) -> bool:
+    first_batch = run.first_config()["train"]["global_batch"]
+    return cfg.train.global_batch == first_batch and not any(
+        row["kind"] in ("skip", "noise", "resize")
+        or "train.global_batch" in row.get("settings", {})
+        for row in DecisionLog.read(run).decisions
+    )
+
+
+def _trial(
+    command: Callable[[ft.RunDir], list[str]],
+    folder: Path,
+    settings: TrialSettings,
+    drawn: schedule.Schedule,
+    repeat: str,
+) -> trial.Trial:
+    bad_data = [
+        f"{{kind: bad_batch, step: {fault.step}}}" for fault in drawn.faults if fault.needs_bad_data
+    ]
+
+    def start_launcher(run: ft.RunDir, overrides: Overrides, environment: Mapping[str, str]) -> Job:
+        values = {"inject": f"[{','.join(bad_data)}]", **trial.ISOLATION, **overrides}
+        arguments = [f"{key}={'null' if value is None else value}" for key, value in values.items()]
+        variables = {**os.environ, **environment}
+        return Job([*command(run), *arguments], run.path, timeout_s=math.inf, env=variables)
+
+    impossible = [name for name, kind in KINDS.items() if settings.lacks(kind.needs)]
+    notes = [f"These settings rule out {', '.join(impossible)}"] if impossible else []
+    return trial.Trial(start_launcher, folder, settings, drawn, repeat, _replay, notes)
+
+
+def _settings_of(cfg: Config) -> TrialSettings:
+    nproc = cfg.launch.nproc or 1
+    min_nodes = 1
+    max_nodes = nodes_that_fit(cfg.train.device, nproc)
+    if cfg.parallel.reduce == "native":  # its bits depend on the number of ranks, so fix that
+        min_nodes = max_nodes = min(2, max_nodes)
+    settings = TrialSettings.from_config(
+        dataclasses.asdict(cfg), min_nodes=min_nodes, max_nodes=max_nodes, nproc=nproc
+    )
+    return dataclasses.replace(settings, fixed_batch=cfg.elastic.batch == "fixed")
+
+
+def _replay(run: ft.RunDir, nproc: int) -> int:
+    return replay.check(run, nproc=nproc)

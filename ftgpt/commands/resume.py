@@ -1,0 +1,26 @@
+"""`ftgpt resume RUN [overrides]`: go on with the settings that the run folder has in force."""
+
+import argparse
+
+import train
+from ft import RunDir, launcher
+from ftgpt import command_line, resume
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description="Trains a run or a branch on. Only the keys that you name are changed."
+    )
+    parser.add_argument("run", help="a run's folder")
+    parser.add_argument("overrides", nargs="*", help="key=value, as for `ftgpt train`")
+    args = parser.parse_args()
+
+    def start() -> int:
+        return command_line.launch_status(
+            lambda: resume.start(RunDir(args.run), args.overrides, train.train)
+        )
+
+    if launcher.torchrun_rank() is not None:
+        launcher.exit_at_once(start)
+    launcher.fork_now()
+    return start()

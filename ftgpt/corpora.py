@@ -1,0 +1,219 @@
+"""Opens a run's corpus or mixture, and refuses other tokens than those that the run began with."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import data
+from configs import keys
+from configs.schema import Config
+from data import Corpus, CorpusError, DataConfig, Mixture
+from data.mixture import mixture_of, prepare_source
+from ft import InputError, RunDir
+from ft.records.decisions import DecisionLog
+from ftgpt import source_records
+from ftgpt.source_records import SourceRecord
+
+Data = Corpus | Mixture
+
+
+def prepare(config: DataConfig) -> Data:
+    """Prepare the data of a config that belongs to no run."""
+    return data.prepare_mixture(config) if config.source == "mix" else data.prepare(config)
+
+
+def open_for_run(config: DataConfig, run: RunDir, last_used: DataConfig | None = None) -> Data:
+    """Prepare a run's data. Call `check` next.
+
+    Args:
+        config: Where the data is.
+        run: The run, which need not have begun.
+        last_used: The settings of the run's last launch. If a corpus still has those settings, its
+            prepared folder is tried first, so its text may be gone.
+    """
+    if config.source == "mix":
+        return _open_mixture(config, run, last_used)
+    if config == last_used:
+        first = run.environment()["data"]
+        with contextlib.suppress(CorpusError):
+            return _open_prepared(first["folder"], first["fingerprint"], config, run)
+    return data.prepare(config, outputs=[run.path])
+
+
+def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None) -> Mixture:
+    records = source_records.read(run) if run.has_begun() else {}
+    corpora = {}
+    for name in config.mix:
+        if name in records and last_used and _is_at_the_same_place(name, config, last_used):
+            with contextlib.suppress(CorpusError):
+                corpora[name] = _open_recorded_source(records[name], config, run)
+        if name not in corpora:
+            corpora[name] = prepare_source(config, name, outputs=[run.path])
+    mixture = mixture_of(corpora, config)
+
+    # A dropped source is needed only if earlier steps are made again, so it may be missing.
+    for name in sorted(records.keys() - config.mix.keys()):
+        with contextlib.suppress(CorpusError):
+            corpus = _open_recorded_source(records[name], config, run)
+            own = dataclasses.replace(config, val_fraction=records[name].val_fraction)
+            mixture = mixture.with_dropped_source(name, corpus, own)
+    if records:  # without a tokenizer, the vocabulary would follow the sources' largest id
+        mixture = dataclasses.replace(mixture, vocab_size=run.environment()["data"]["vocab_size"])
+    return mixture
+
+
+def _is_at_the_same_place(name: str, config: DataConfig, last_used: DataConfig) -> bool:
+    return name in last_used.mix and config.of_source(name) == last_used.of_source(name)
+
+
+def _open_recorded_source(record: SourceRecord, config: DataConfig, run: RunDir) -> Corpus:
+    return _open_prepared(record.folder, record.fingerprint, config, run, rehash=False)
+
+
+def _open_prepared(
+    folder: str, fingerprint: str, config: DataConfig, run: RunDir, rehash: bool = True
+) -> Corpus:
+    """Open a folder that the run has used. Raises `CorpusError` if its tokens are not there."""
+    cache = Path(config.cache_dir).expanduser().resolve()
+    is_in_cache = Path(folder).parent == cache
+    corpus = Corpus.open(Path(folder), [cache, run.path], is_in_cache, rehash)
+    if corpus.fingerprint != fingerprint:
+        raise CorpusError(f"{folder} holds other tokens than the run began with")
+    return corpus
+
+
+def identity(corpus: Data) -> dict[str, Any]:
+    """Return what environment.json records of a run's data. A mixture also has sources.json."""
+    if isinstance(corpus, Mixture):
+        return {"vocab_size": corpus.vocab_size, "tokenizer": corpus.tokenizer_identity()}
+    return {
+        "fingerprint": corpus.fingerprint,
+        "tokens": corpus.tokens,
+        "folder": str(corpus.folder),
+    }
+
+
+def check_same_kind(config: DataConfig, run: RunDir) -> None:
+    """Refuse a mixture in a run that began on a single corpus, and the reverse."""
+    if source_records.has_mixture(run) and config.source != "mix":
+        raise InputError(
+            f"{run.path} trains on a mixture, and this command lacks data=mix. "
+            f"`ftgpt resume {run.path}` goes on with the run's own settings"
+        )
+    if not source_records.has_mixture(run) and config.source == "mix":
+        raise InputError(
+            f"{run.path} began on a single corpus, so it cannot go on with data=mix. To train its "
+            f"weights on a mixture, set another run.dir, and add run.init_from={run.path}"
+        )
+
+
+def check(config: Config, run: RunDir, corpus: Data, is_recorded: bool) -> None:
+    """Refuse data that does not fit the model, or that differs from what the run has recorded."""
+    data.stream_of(corpus, config.data, config.model.block_size, config.seed)  # refuses a tiny one
+    if (config.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
+        default_name = config.data.path if config.data.source == "tokens" else "byte"
+        raise InputError(
+            f"model.vocab_size={config.model.vocab_size} is too small for the ids of "
+            f"{config.data.tokenizer or default_name}, which go up to "
+            f"{corpus.vocab_size - 1}; raise it, or set it to null"
+        )
+    if not is_recorded:
+        return
+    if isinstance(corpus, Mixture):
+        _check_sources(config, run, corpus)
+    elif run.environment()["data"]["fingerprint"] != corpus.fingerprint:
+        before = keys.flatten({"data": run.first_config()["data"]})
+        now = keys.flatten({"data": dataclasses.asdict(config.data)})
+        changes = keys.changes(before, {key: now[key] for key in before})
+        raise InputError(
+            f"{run.path} cannot resume on another corpus: {changes or 'its content has changed'}. "
+            + _how_to_get_the_old_tokens(config.data, run)
+        )
+
+
+def _how_to_get_the_old_tokens(config: DataConfig, run: RunDir) -> str:
+    """Advise the run's first corpus only if it is whole. Otherwise, name the file that is not."""
+    recorded = run.environment()["data"]
+    if problem := _why_unusable(recorded["folder"], recorded["fingerprint"], config, run):
+        first = run.first_config()["data"]
+        source = first["path"] or first["url"] or f"data={first['source']}"
+        return (
+            f"The old tokens cannot be read: {problem}. "
+            f"Set run.dir, or go back to the first `data` settings and the original {source}"
+        )
+    return (
+        f"Set run.dir, or go on with the old tokens: data=tokens data.path={recorded['folder']} "
+        f"data.val_fraction={config.val_fraction}"
+    )
+
+
+def _why_unusable(folder: str, fingerprint: str, config: DataConfig, run: RunDir) -> str | None:
+    try:
+        old = _open_prepared(folder, fingerprint, config, run)
+        if old.in_place:  # the user's own files, which are the likely cause
+            old.check_tokens()
+    except CorpusError as error:
+        return str(error.__cause__ or error)  # without the advice, which is for another case
+    return None
+
+
+def _check_sources(config: Config, run: RunDir, mixture: Mixture) -> None:
+    if mixture.tokenizer_identity() != run.environment()["data"]["tokenizer"]:
+        first = run.first_config()["data"]["tokenizer"] or "null"
+        raise InputError(
+            f"{run.path} cannot resume with another tokenizer. It began with "
+            f"data.tokenizer={first}, and keeps a copy as {run.tokenizer_file}"
+        )
+    rows = config.model.vocab_size or mixture.vocab_size
+    for name, corpus in mixture.corpora.items():
+        if corpus.vocab_size > rows:
+            raise InputError(
+                f"source {name} has ids up to {corpus.vocab_size - 1}, and the model of "
+                f"{run.path} only up to {rows - 1}"
+            )
+
+    records = source_records.read(run)
+    for name in sorted(config.data.mix.keys() & _sources_with_weight(run)):
+        record = records[name]
+        if mixture.corpora[name].fingerprint != record.fingerprint:
+            problem = f"{run.path} cannot resume: the source {name} has other tokens than before"
+            advice = "Put the old files back"
+            if not _why_unusable(record.folder, record.fingerprint, config.data, run):
+                advice = f"To go on with the old ones, set data.mix.{name}.path={record.folder}"
+            raise InputError(f"{problem}. {advice}. To train on the new ones, give them a new name")
+        if mixture.configs[name].val_fraction != record.val_fraction:
+            raise InputError(
+                f"{run.path} cannot resume: the source {name} must keep its held-out tokens. "
+                f"Set data.mix.{name}.val_fraction={record.val_fraction}"
+            )
+
+
+def _sources_with_weight(run: RunDir) -> set[str]:
+    """Return the sources that the run has ever given a weight. Any other may still be replaced."""
+    first = keys.stored_values(run.first_config(), keys.Kind.DECISION)
+    changes = [row["settings"] for row in DecisionLog.read(run).decisions if "settings" in row]
+    names = set()
+    for settings in first, *changes:
+        for weights in keys.weights_in(settings), *(p["weights"] for p in _phases_in(settings)):
+            names |= {name for name, weight in weights.items() if weight}
+    return names
+
+
+def _phases_in(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    return settings.get("data.phases", [])
+
+
+def warnings(corpus: Data) -> Iterator[str]:
+    """Yield a warning for each source that has the same tokens as another."""
+    if not isinstance(corpus, Mixture):
+        return
+    first_with_tokens: dict[str, str] = {}
+    for name, own in corpus.corpora.items():
+        first = first_with_tokens.setdefault(own.fingerprint, name)
+        if first != name:
+            yield (
+                f"the sources {first} and {name} have the same tokens. Each name has its own "
+                "epochs, so the run may repeat sequences"
+            )

@@ -1,0 +1,35 @@
+"""Tells a mixture's stream when its weights change, and the user how much data the run takes."""
+
+import data
+import ft
+from configs import Config
+from ft.parallel.elastic import BatchSchedule
+
+
+def apply(
+    stream: data.Stream | data.MixtureStream,
+    cfg: Config,
+    session: ft.Session,
+    batches: BatchSchedule,
+) -> None:
+    """Plan the coming steps, whose settings are `cfg`. Call this once, after the restore."""
+
+    def taken_before(step: int) -> int:
+        return batches.taken_before(step, session.step, stream.taken)
+
+    if isinstance(stream, data.MixtureStream):
+        steps = [phase.step for phase in cfg.data.phases]
+        begun = [step for step in steps if taken_before(step) <= stream.taken]
+        stream.set_weights(stream.taken, cfg.data.weights_at(max(begun, default=0)))
+        for step in steps[len(begun) :]:
+            stream.set_weights(taken_before(step), cfg.data.weights_at(step))
+
+    if session.group.rank == 0:
+        epochs = stream.epochs(max(taken_before(cfg.train.steps + 1), stream.taken))
+        session.run.log_event("data", epochs=epochs, tail=_held_out_tail(stream, cfg))
+
+
+def _held_out_tail(stream: data.Stream | data.MixtureStream, cfg: Config) -> bool:
+    """Whether the run validates only on the end of its text, which may differ from the rest."""
+    is_shuffled_already = cfg.data.source == "torch"
+    return cfg.eval.every > 0 and stream.holds_out_the_end and not is_shuffled_already

@@ -1,0 +1,75 @@
+"""Goes on with a run from its folder alone. Overrides change only the keys that they name."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import ft
+from configs import Config, keys
+from ft.records.decisions import DecisionLog
+from ftgpt import command_line, corpora, run_settings, source_records, startup
+
+
+def start(run: ft.RunDir, overrides: Sequence[str], train: startup.Train) -> ft.Exit:
+    """Train the run on this node's ranks, until it ends or stops."""
+    last_used = in_force(run).data
+    return startup.start(config_for(run, overrides), train, last_used)
+
+
+def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora.Data]:
+    """Return a run's config and data, for a command that only reads the run.
+
+    The overrides may only say where the data is now.
+    """
+    last_used = in_force(run)
+    cfg = command_line.parse_onto(last_used, overrides) if overrides else last_used
+    for key in command_line.named_keys(overrides):
+        is_place = key.startswith("data.") and keys.kind_of(key) is keys.Kind.OPERATIONAL
+        if not is_place and key != "data" and not keys.source_of(key):
+            raise ft.InputError(f"{key} cannot be set here; only keys such as data.path can")
+    corpora.check_same_kind(cfg.data, run)
+    corpus = corpora.open_for_run(cfg.data, run, last_used.data)
+    corpora.check(cfg, run, corpus, is_recorded=True)
+    return cfg, corpus
+
+
+def config_for(run: ft.RunDir, overrides: Sequence[str]) -> Config:
+    """Return the run's config with these overrides."""
+    step = run.saved_step()
+    if _has_yet_to_follow_its_parent(run, step + 1):
+        return config_of_branch(run, step, overrides)
+    return command_line.parse_onto(in_force(run), overrides)
+
+
+def config_of_branch(run: ft.RunDir, step: int, overrides: Sequence[str]) -> Config:
+    """Return the config with which a branch that is at `step` goes on.
+
+    Unchanged, it follows all of `run`'s decisions. Once an override changes the bits, the settings
+    that `run` has for later steps no longer apply.
+    """
+    goes_its_own_way = any(map(_is_decision, command_line.named_keys(overrides)))
+    base = in_force(run, step + 1 if goes_its_own_way else math.inf)
+    return command_line.parse_onto(base, overrides)
+
+
+def in_force(run: ft.RunDir, step: float = math.inf) -> Config:
+    """Return the config with which the run would go on, or the one that holds at `step`."""
+    first = command_line.stored(run)
+    if source_records.has_mixture(run):
+        for name, record in source_records.read(run).items():
+            first.data.mix[name] = dataclasses.replace(record.settings, weight=None)
+    return run_settings.in_force(run, first, step)
+
+
+def _is_decision(key: str) -> bool:
+    is_whole_source = key == f"data.mix.{keys.source_of(key)}"  # as in ~data.mix.NAME
+    return is_whole_source or keys.kind_of(key) is keys.Kind.DECISION
+
+
+def _has_yet_to_follow_its_parent(run: ft.RunDir, next_step: int) -> bool:
+    """Whether this is a branch whose newest settings are its parent's, for a later step."""
+    changes = [row for row in DecisionLog.read(run).decisions if row["kind"] == "settings"]
+    if "parent" not in run.environment() or not changes:
+        return False
+    is_inherited = changes[-1]["generation"] == 1
+    return is_inherited and changes[-1]["step"] > next_step

@@ -1,0 +1,55 @@
+"""`sources.json`: every source that a mixture's run has had, with its tokens' fingerprint.
+
+A source's name stands for the same tokens through the whole run, because the run counts how far it
+has read under that name. A dropped source stays listed, since its steps may have to be made again.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from data import DataConfig, SourceConfig
+from data.mixture import Mixture
+from ft import InputError, RunDir
+from ft.errors import LASTING
+from ft.records import checksums, durable
+
+
+@dataclass
+class SourceRecord:
+    fingerprint: str
+    val_fraction: float
+    folder: str  # of the prepared corpus, at the last launch that had this source
+    settings: SourceConfig  # of that launch
+
+
+def has_mixture(run: RunDir) -> bool:
+    """Return whether the run's first launch had `data=mix`."""
+    return run.first_config()["data"]["source"] == "mix"
+
+
+def read(run: RunDir) -> dict[str, SourceRecord]:
+    """Return the records of a mixture's run, by the sources' names."""
+    try:
+        stored = checksums.verify(json.loads(run.sources_file.read_bytes()))["sources"]
+        return {
+            name: SourceRecord(**fields | {"settings": SourceConfig(**fields["settings"])})
+            for name, fields in stored.items()
+        }
+    except (*LASTING, ValueError, TypeError, LookupError) as error:
+        raise InputError(
+            f"{run.sources_file} is missing or damaged ({error}); restore it from a backup"
+        ) from error
+
+
+def write(
+    run: RunDir, earlier: Mapping[str, SourceRecord], mixture: Mixture, config: DataConfig
+) -> None:
+    """Record the sources of this launch, and keep the `earlier` records of all others."""
+    records = dict(earlier)
+    for name, settings in config.mix.items():
+        corpus = mixture.corpora[name]
+        val_fraction = mixture.configs[name].val_fraction
+        records[name] = SourceRecord(corpus.fingerprint, val_fraction, str(corpus.folder), settings)
+    fields = {"sources": {name: asdict(record) for name, record in records.items()}}
+    durable.write(run.sources_file, json.dumps(checksums.add(fields), indent=2).encode() + b"\n")

@@ -1,0 +1,117 @@
+"""`ftgpt resume`, `ftgpt branch`, and making a run again from its folder."""
+
+import shutil
+
+import pytest
+from support import BLOCKING, field, flip_bit, inject, write_text
+
+import ft
+from ft import harness
+
+pytestmark = pytest.mark.job
+
+ONE = "launch.nproc=1"
+
+
+@pytest.fixture
+def parent(run, ftgpt):
+    """A run of 12 steps that skips some data, and whose rate was changed from step 9."""
+    first = [ONE, "train.steps=8", "optim.schedule=wsd", "checkpoint.milestone_every=4"]
+    parent = run(*first, "spike.skip=[[25,32]]", BLOCKING).run
+    ftgpt("resume", parent.path, "train.steps=12", "optim.lr=0.001")
+    return parent
+
+
+def test_resume_needs_no_overrides_from_any_folder(ftgpt, small, reference, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_text(tmp_path / "text.txt")
+    relative = ["data.path=text.txt", "data.cache_dir=cache", "checkpoint.dir=saves", "run.dir=run"]
+    ftgpt("train", *small, *relative, ONE, "launch.time_limit=0.001", status=75)
+    ftgpt(
+        "train",
+        *small,
+        *relative,
+        "launch.nproc=2",
+        "eval.every=5",
+        "launch.time_limit=0.001",
+        status=75,
+    )
+
+    monkeypatch.chdir(tmp_path / "cache")
+    output = ftgpt("resume", "../run", "launch.time_limit=null")
+    run = ft.RunDir(tmp_path / "run")
+    assert "warning" not in output
+    assert not run.events("decision")
+    assert field(run, "start", "world_size")[-1] == 2
+    assert "val_loss" in run.steps()[5]
+    assert harness.first_difference(reference, run.path) is None
+    assert "already finished at step 12" in ftgpt("resume", run.path)
+
+    for override in "experiment=gpt2", "run.dir=other", "model=llama":
+        assert "cannot be used here" in ftgpt("resume", run.path, override, status=2)
+    assert "seed was 0 and is now 1" in ftgpt("resume", run.path, "seed=1", status=2)
+    assert "not a run's folder" in ftgpt("resume", tmp_path / "nothing", status=2)
+
+    # The data moves, and the cache is cleared.
+    (tmp_path / "text.txt").rename(tmp_path / "moved.txt")
+    assert "step 12: loss" in ftgpt("eval", run.path)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree("cache")
+    assert "found no files" in ftgpt("eval", run.path, status=2)
+    assert "step 12: loss" in ftgpt("eval", run.path, "data.path=moved.txt")
+    assert "cannot be set here" in ftgpt("eval", run.path, "optim.lr=1", status=2)
+    ftgpt("resume", run.path, "data.path=moved.txt", "train.steps=13", ONE)
+    assert "every step from 1 to 13 matched" in ftgpt("replay", run.path)
+
+
+def test_train_warns_when_a_default_replaces_a_setting(run):
+    run(ONE, "train.steps=2", "optim.schedule=wsd", "checkpoint.keep=9", "optim.lr=0.002")
+    output = run(ONE, "train.steps=3", "optim.lr=0.001").output
+    changes = "optim.schedule was wsd and is now cosine, checkpoint.keep was 9 and is now 3."
+    assert f"THAT IT DOES NOT NAME: {changes}" in output
+
+
+def test_branches_follow_their_parent_until_they_are_changed(ftgpt, parent, tmp_path):
+    same, cooldown, again = (ft.RunDir(tmp_path / name) for name in ("same", "cooldown", "again"))
+    ftgpt("branch", parent.path, same.path, "--step", 4)
+    ftgpt("branch", parent.path, cooldown.path, "--step", 4, "--checkpoint-dir", tmp_path / "saves")
+    assert "is a run's folder" in ftgpt("train", "--config-dir", parent.path, status=2)
+    assert "matches" in ftgpt("replay", parent.path, "--into", again.path, "--nproc", 2)
+    parent_id = parent.environment()["run_id"]
+    kept = ft.RunDir(parent.path.rename(tmp_path / "elsewhere"))
+
+    ftgpt("resume", same.path, "launch.nproc=2", inject(("kill", 1, 5)))
+    assert field(same, "restore")[:2] == [4, 4]
+    assert same.environment()["run_id"] != parent_id
+    assert same.environment()["parent"] == {
+        "run_id": parent_id,
+        "folder": str(parent.path),
+        "step": 4,
+    }
+    for copy in same, again:
+        assert harness.first_difference(kept.path, copy.path) is None
+
+    # The parent's rate of 0.001 came later than this branch, which never gets it.
+    ftgpt(
+        "resume", cooldown.path, "train.steps=6", "optim.decay_fraction=1", "optim.min_lr_ratio=0"
+    )
+    assert [cooldown.steps()[step]["lr"] for step in (4, 5, 6)] == [0.003, 0.0015, 0]
+    assert "already finished at step 6" in ftgpt("resume", cooldown.path)
+    assert (tmp_path / "saves/step-00000006").exists()
+
+
+def test_a_branch_that_cannot_be_made_leaves_nothing(ftgpt, parent, tmp_path):
+    new = tmp_path / "branches/new"
+    (tmp_path / "branches").mkdir()
+    for arguments, message in [
+        ([parent.path, new, "--step", 5], "no checkpoint of step 5"),
+        ([parent.path, new, "--step", -1], "no checkpoint of step -1"),
+        ([parent.path, tmp_path / "branches"], "exists; name a new folder"),
+        ([parent.path, parent.path / "inside"], "could not outlive it"),
+        ([tmp_path / "branches", new], "not a run's folder"),
+        ([parent.path, new, "--checkpoint-dir", parent.path / "checkpoints"], "holds checkpoints"),
+    ]:
+        assert message in ftgpt("branch", *arguments, status=2)
+    flip_bit(next(parent.path.glob("checkpoints/step-00000012/rank-*")))
+    assert "fails its checksum" in ftgpt("branch", parent.path, new, status=2)
+    assert not list((tmp_path / "branches").iterdir())
