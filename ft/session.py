@@ -1,4 +1,4 @@
-"""`Session` and `Step`: everything that a training loop calls.
+"""`Session`: what a training loop calls. The calls within a step are in `ft/step.py`.
 
     session.shard(model, blocks, init=fill)
     session.restore({"model": model, "optim": optimizer})
@@ -21,7 +21,6 @@ votes by which the ranks act together, the run's events, and the points where te
 
 import contextlib
 import dataclasses
-import statistics
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -37,13 +36,14 @@ from ft.launcher import torchrun_rank
 from ft.optim.stock import StockOptimizers
 from ft.parallel import device, model_checks, sharding
 from ft.parallel.cursor import Cursor, DataStream
-from ft.parallel.grad_norm import clip_, grad_norm, gradients_of
 from ft.parallel.ordered_reduce import Gradients
+from ft.parallel.results import ResultExchange
 from ft.parallel.rng import seed_all
 from ft.records.metrics import StepMetrics
 from ft.records.profiler import StepProfiler
 from ft.spike import Guard, not_finite
 from ft.spike.audit import Audit, AuditFailed
+from ft.step import Step, StepParts, Votes
 from ft.watchdog import Stragglers, heartbeat
 
 if TYPE_CHECKING:
@@ -89,12 +89,14 @@ class Session:
         self._spec = rank.spec
         self._faults = rank.faults
         self._found = found
-        self._is_stopping = is_stopping
+        self._votes = Votes(stop=is_stopping)
         self._order = CallOrder()
         self._cleanup = contextlib.ExitStack()
         self._profiler = StepProfiler(rank.spec.profile, rank.group, rank.run)
         self._last_step: int | None = None
-        self._save_votes: list[bool] = []
+        self._evaluations = ResultExchange(
+            rank.group, "batch", "session.evaluate() needs results of one shape"
+        )
         self._outcome: Exit | None = None
         self._parallel = dataclasses.replace(rank.spec.parallel, **self._settings_of("parallel."))
 
@@ -240,17 +242,45 @@ class Session:
         self._metrics = StepMetrics(self.group, self._stream, last, flops_per_token)
 
         self._audit.begin(self.step, last)
+        parts = self._step_parts()
         numbers = self._step_numbers(last)
         for number in numbers:
             self._order.advance(Call.NEXT_STEP, then=Call.MICRO_BATCHES)
             self._begin_step(number, is_first=number == numbers.start)
-            yield Step(self, number)
+            yield Step(parts, number)
         self._order.advance(Call.NEXT_STEP, then=Call.FINISH)
         self._audit.check_end(self.step)
         self._profiler.stop()
 
+    def _step_parts(self) -> StepParts:
+        advice = (
+            "Give step.backward() the same metrics for every micro-batch of a step, and `tokens` "
+            "for all of them or for none"
+        )
+        return StepParts(
+            seed=self._spec.seed,
+            group=self.group,
+            order=self._order,
+            stream=self._stream,
+            parameters=self._parameters,
+            optimizers=self._optimizers,
+            exchange=ResultExchange(self.group, "micro-batch", advice),
+            audit=self._audit,
+            guard=self._guard,
+            stragglers=self._stragglers,
+            checkpointer=self._checkpointer,
+            stop_request=self._rank.stop_request,
+            votes=self._votes,
+            must_stop=lambda: self._must_stop,
+            metrics=self._metrics,
+            profiler=self._profiler,
+            warn=self._warn,
+            complete=self._complete_step,
+            faults=self._faults,
+        )
+
     def _step_numbers(self, last: int) -> range:
-        if self._is_stopping:
+        if self._votes.stop:
             return range(0)
         until = self.decision_log.unchanged_until(self.step + 1) or last
         return range(self.step + 1, until + 1)
@@ -264,34 +294,41 @@ class Session:
         self._faults.reach("forward", number, self._model)
         seed_all(self._spec.seed, "step", number)
 
+    def _complete_step(self, row: dict[str, Any]) -> None:
+        self.step = row["step"]
+        self._log_metrics(row)
+
     def checkpoint(self) -> None:
         """Start the saves that are due, without waiting for them. Call it after every step."""
         next_call = Call.SAVE_AND_STOP if self._must_stop else Call.NEXT_STEP
         self._order.advance(Call.CHECKPOINT, then=next_call)
         self._profiler.enter("checkpoint")
         self._audit.watch_state(self.step)
-        self._checkpointer.save(self.step, self._save_votes)
+        self._checkpointer.save(self.step, self._votes.saves)
 
-    def evaluate(self, batches: int, loss_of: Callable[[int], Tensor]) -> list[float]:
+    def evaluate(self, batches: int, loss_of: Callable[[int], Tensor]) -> list[Any]:
         """Compute `loss_of(number)` for each of `batches` batches, shared among the ranks.
 
         Every rank gets all the losses, in order. The model is in evaluation mode meanwhile, and
         training is not affected. Call it after the update, or after the loop.
+
+        A scalar comes back as a float, and a vector as a list. With masked targets, let `loss_of`
+        return the sum of the losses and the count of tokens, as a vector of two.
         """
         self._order.check_between_steps("session.evaluate()")
         if batches < 1:
             raise InputError(f"session.evaluate() needs at least one batch, not {batches}")
         self._profiler.enter("evaluation")
-        own_losses = []
+        computed = {}
         with heartbeat.during("evaluation"), self._metrics.evaluating():
             with self._audit.watching_state(), sharding.inference(self._model):
                 for number in self.group.share(batches):
                     heartbeat.tick()
                     seed_all(self._spec.seed, "eval", number)
-                    own_losses.append(loss_of(number))
-            losses, _ = self.group.exchange(own_losses, batches)
+                    computed[number] = {"a result": loss_of(number)}
+            results, _ = self._evaluations.exchange(computed, batches)
         seed_all(self._spec.seed, "evaluated", self.step)  # each rank has used other seeds
-        return losses
+        return results["a result"].tolist()
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """Copy a CPU tensor to this rank's device, without making the GPU wait for the host."""
@@ -344,7 +381,7 @@ class Session:
     @property
     def _must_stop(self) -> bool:
         """A request to stop that comes at the last step is ignored, as finishing saves it too."""
-        return self._is_stopping and not self.is_complete
+        return self._votes.stop and not self.is_complete
 
     def _halt(self) -> Exit:
         return self._end(self._checkpointer.halt(self.step, self._rank.stop_request.leaving))
@@ -372,152 +409,3 @@ class Session:
 
     def _settings_of(self, prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): v for k, v in self.settings.items() if k.startswith(prefix)}
-
-
-class Step:
-    """One training step on one rank. `Session.steps` makes it.
-
-    Attributes:
-        number: The step's number, counted from 1.
-        position: The data position of the current micro-batch's first sample. Positions count up
-            through the whole run, and jump over the data that a rollback skips.
-    """
-
-    def __init__(self, session: Session, number: int) -> None:
-        self.number = number
-        self.position = session._stream.position
-        self._session = session
-        self._order = session._order
-        self._count = 0  # of micro-batches
-        self._size = 0  # of each
-        self._results: tuple[float, float, bool] | None = None
-
-    def micro_batches(self, count: int, size: int = 1) -> Iterator[int]:
-        """Yield the numbers of this rank's micro-batches. Call `backward` once for each.
-
-        Before each one, `position` is set, and the random generators are seeded from it. So data
-        and dropout that are drawn in the loop's body do not depend on the rank that draws them.
-
-        An audited step also yields other ranks' numbers, so the body must have no side effects.
-
-        Args:
-            count: The micro-batches of the whole step, on all ranks together.
-            size: The samples in each, which is how far apart their positions are.
-        """
-        session, stream = self._session, self._session._stream
-        self._order.advance(Call.MICRO_BATCHES, then=Call.NEXT_MICRO_BATCH)
-        if count < 1 or size < 1:
-            raise InputError(f"a step cannot have {count} micro-batches of {size} samples")
-        self._count = count
-        self._size = size
-        for number in session._audit.micro_batches(self.number, count):
-            self._order.advance(Call.NEXT_MICRO_BATCH, then=Call.BACKWARD)
-            session._profiler.enter("forward")
-            self.position = stream.after(stream.position, number * size)
-            seed_all(session._spec.seed, "train", self.position)
-            yield number
-        self._order.advance(Call.NEXT_MICRO_BATCH, then=Call.SYNCHRONIZE)
-
-    @contextlib.contextmanager
-    def reading_data(self) -> Iterator[None]:
-        """An optional context for reading a micro-batch, which gets its own watchdog timeout."""
-        self._session._profiler.enter("data")
-        with heartbeat.during("data"):
-            yield
-        self._session._profiler.enter("forward")
-
-    def backward(self, loss: Tensor) -> None:
-        """Add the gradient of one micro-batch. `loss` is its mean loss, not divided by anything."""
-        session = self._session
-        self._order.advance(Call.BACKWARD, then=Call.NEXT_MICRO_BATCH)
-        session._profiler.enter("backward")
-        # The backward pass waits for other ranks, so its time does not show a straggler.
-        with session._stragglers.paused(), session._faults.in_backward(self.number, loss):
-            session._audit.backward(loss)
-        heartbeat.tick()
-        session._faults.reach("backward", self.number)
-
-    def synchronize(self) -> None:
-        """Agree with the other ranks on the loss and the gradient norm, and on what to do next.
-
-        Change no weight before this call, as the last step's snapshot may still be reading them.
-        """
-        session, stream = self._session, self._session._stream
-        self._order.check(Call.SYNCHRONIZE)
-        session._profiler.enter("synchronize")
-        session._stragglers.pause()
-
-        session._audit.check_step(self.number)
-        save_votes = session._checkpointer.fence(self.number)  # waits for that snapshot's copy
-        norm = grad_norm(gradients_of(session._parameters), session.group)
-        # Clocks and signals differ between ranks, and a rank that stopped or saved by itself would
-        # hang the others. So each only votes, and all act on the outcome.
-        stop_vote = bool(session._rank.stop_request)
-        own_losses = session._gradients.losses
-        losses, votes = session.group.exchange(own_losses, self._count, stop_vote, *save_votes)
-        session._is_stopping, *session._save_votes = votes
-        session._stragglers.end_step(self.number)
-
-        # This check comes before the update, so that a NaN never reaches a checkpoint.
-        loss = statistics.fmean(losses)
-        is_spike = session._guard.rejects(self.number, losses, loss, norm, self._size)
-        self._results = loss, norm, is_spike
-        self._order.advance(Call.SYNCHRONIZE, then=Call.ROLL_BACK if is_spike else Call.LOG)
-        if not is_spike:
-            stream.position = stream.after(stream.position, self._count * self._size)
-            seed_all(session._spec.seed, "update", self.number)
-            session._optimizers.note_gradients()
-            session._profiler.enter("update")
-
-    @property
-    def loss(self) -> float:
-        """The mean of all the micro-batches' losses."""
-        return self._synchronized("step.loss")[0]
-
-    @property
-    def grad_norm(self) -> float:
-        """The norm of the whole gradient, before clipping."""
-        return self._synchronized("step.grad_norm")[1]
-
-    @property
-    def is_spike(self) -> bool:
-        """Whether to leave out the update, and return `session.roll_back()`."""
-        return self._synchronized("step.is_spike")[2]
-
-    @property
-    def stop_requested(self) -> bool:
-        """Whether to return `session.save_and_stop()`, after `session.checkpoint()`."""
-        self._synchronized("step.stop_requested")
-        return self._session._must_stop
-
-    def clip(self, max_norm: float) -> None:
-        """Scale the gradients down to a norm of `max_norm`, the same on any number of ranks."""
-        self._order.check(Call.LOG, made="step.clip()")
-        if not max_norm > 0:
-            raise InputError(f"step.clip() needs a norm above 0, not {max_norm}")
-        gradients = gradients_of(self._session._parameters)
-        clip_([sharding.local_rows(g) for g in gradients], self.grad_norm, max_norm)
-        self._session._optimizers.note_gradients()
-
-    def log(self, **metrics: Any) -> None:
-        """Log the standard metrics, and rank 0's values of your own. Call it after the update."""
-        session = self._session
-        self._order.advance(Call.LOG, then=Call.CHECKPOINT)
-        session._profiler.enter("log")
-        session._optimizers.check_state_exists()
-        session.step = self.number
-        session._faults.reach("update", self.number)
-        row = session._metrics.row(
-            step=self.number,
-            loss=self.loss,
-            grad_norm=self.grad_norm,
-            samples=self._count * self._size,
-            stall_s=session._checkpointer.stalled(),
-            own=metrics,
-        )
-        session._log_metrics(row)
-
-    def _synchronized(self, name: str) -> tuple[float, float, bool]:
-        if self._results is None:
-            raise InputError(f"{name} is not known yet: {Call.SYNCHRONIZE} must come first")
-        return self._results

@@ -5,6 +5,7 @@ sharding        FSDP2, and initial weights that do not depend on the shards
 cursor          the data position of a loop that reads its own data
 rng             random numbers as a function of the data position
 ordered_reduce  the sum of a step's gradients, in one fixed order
+results         each micro-batch's loss and metrics, sent to every rank
 model_checks    refusing a model that would break the promise
 grad_norm       the gradient norm, as a sum of integers
 elastic         the batch and the learning rate after a resize

@@ -148,15 +148,26 @@ class Group:
     ) -> tuple[list[float], list[bool]]:
         """Give every rank all `count` results, in order, and the outcome of some votes.
 
-        `results` are this rank's scalars for its `share`. They arrive unchanged, since the
-        all-reduce adds only zeros to each. A vote comes back true if it was true on any rank.
+        `results` are this rank's scalars for its `share`.
         """
-        table = torch.zeros(count + len(votes), dtype=torch.float64)
-        own_places = table[self.rank : count : self.size]
-        own_places.copy_(torch.stack(list(results))[: len(own_places)].cpu())
-        table[count:] = torch.tensor(votes)
-        self.all_reduce(table)
-        return table[:count].tolist(), table[count:].bool().tolist()
+        rows = torch.stack(list(results)).cpu().unsqueeze(1)
+        table, outcomes = self.exchange_rows(rows, count, *votes)
+        return table.flatten().tolist(), outcomes
+
+    def exchange_rows(self, rows: Tensor, count: int, *votes: bool) -> tuple[Tensor, list[bool]]:
+        """Like `exchange`, for results that are rows of one width. The table comes back in fp64.
+
+        The values arrive unchanged, since the all-reduce adds only zeros to each. A vote comes
+        back true if it was true on any rank.
+        """
+        cells = count * rows.size(1)
+        message = torch.zeros(cells + len(votes), dtype=torch.float64)
+        table = message[:cells].view(count, -1)
+        own_rows = table[self.rank :: self.size]
+        own_rows.copy_(rows[: len(own_rows)])
+        message[cells:] = torch.tensor(votes)
+        self.all_reduce(message)
+        return table, message[cells:].bool().tolist()
 
     def all_reduce(self, tensor: Tensor, *, largest: bool = False) -> None:
         """Replace a small tensor with the sum, or the maximum, of all the ranks' tensors."""

@@ -7,6 +7,7 @@ all-to-all, and adds them up itself: ((g0 + g1) + g2) + ..., just as one process
 A step goes in *rounds*. In each round, every rank computes one micro-batch.
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -79,7 +80,8 @@ class Gradients:
         self._group = group
         self._units = units(model)
         self._parameters = [p for p in model.parameters() if p.requires_grad]
-        self._loss_weight = 0.0
+        self._count = 0  # of the step's micro-batches
+        self._is_idle = False  # whether this rank's micro-batch in this round is to be dropped
         self._ordered_sums: list[_OrderedSum] = []
         self._set_aside: dict[Tensor, Tensor | None] = {}  # each parameter's sum, until `add`
 
@@ -110,11 +112,12 @@ class Gradients:
     def micro_batches(self, count: int) -> Iterator[int]:
         """Yield the numbers of this rank's micro-batches, of `count`. Call `add` once for each."""
         self.losses = []
+        self._count = count
         share = self._group.share(count)
         with self._buffers.checking():
             for round_, number in enumerate(share):
                 senders = min(self._group.size, count - round_ * self._group.size)
-                self._loss_weight = 1 / count if self._group.rank < senders else 0.0
+                self._is_idle = self._group.rank >= senders
                 self._begin_round(senders, is_first=round_ == 0, is_last=round_ == len(share) - 1)
                 yield number
         self._end_rounds()
@@ -126,7 +129,8 @@ class Gradients:
         nothing, and `micro_batches` clears it.
         """
         buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        self._loss_weight = 1 / count
+        self._count = count
+        self._is_idle = False
         for round_, number in enumerate(numbers):
             self._begin_round(senders=1, is_first=round_ == 0, is_last=round_ == len(numbers) - 1)
             yield number
@@ -153,14 +157,45 @@ class Gradients:
             if self._config.replicas > 1:  # the replicas add up their sums once a step
                 unit.set_requires_all_reduce(is_last, recurse=False)
 
-    def add(self, loss: Tensor) -> None:
-        """Run the backward pass of one micro-batch's mean loss."""
+    def add(self, loss: Tensor, tokens: float | Tensor | None = None) -> None:
+        """Run the backward pass of one micro-batch's mean loss.
+
+        If `tokens` says how many tokens that is the mean of, the gradient of their sum is added.
+        The caller must then divide the step's gradient by the step's count of tokens.
+        """
         for parameter, gradient in self._set_aside.items():
             parameter.grad = gradient
         self._set_aside = {}
-        with self._usage.checking(loss):
-            (loss * self._loss_weight).backward()
+        weight = 1 / self._count if tokens is None else tokens
+        if self._is_idle:
+            weight = 0.0
+        with self._usage.checking(loss), _zero_gradient_if_masked(loss, tokens):
+            (loss * weight).backward()
         self.losses.append(loss.detach())
+
+
+@contextlib.contextmanager
+def _zero_gradient_if_masked(loss: Tensor, tokens: float | Tensor | None) -> Iterator[None]:
+    """If `tokens` is 0, replace the gradient of `loss` with zeros, before it enters any sum.
+
+    A weight of zero is not enough, as the gradient of a mean of nothing may be NaN. Nor can the
+    backward pass be left out, as the other ranks need this one in its collectives.
+    """
+    with contextlib.ExitStack() as hooks:
+        # To read a tensor would make the host wait for the GPU, so the GPU makes that choice.
+        if isinstance(tokens, Tensor) or tokens == 0:
+            is_masked = tokens == 0
+
+            def replace(gradient: Tensor | None) -> Tensor | None:
+                if gradient is None:
+                    return None
+                if isinstance(is_masked, Tensor):
+                    return gradient.masked_fill(is_masked, 0.0)
+                return torch.zeros_like(gradient)
+
+            for leaf in model_checks.leaves_of(loss):  # the whole weights that FSDP has gathered
+                hooks.enter_context(leaf.register_hook(replace))
+        yield
 
 
 def _padded_shard_numel(parameter: Tensor) -> int:

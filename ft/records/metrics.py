@@ -14,8 +14,10 @@ from ft.parallel import device
 from ft.parallel.cursor import DataStream
 from ft.parallel.group import Group
 from ft.records import jsonl
+from ft.step_means import StepMeans
 
 _RESERVED_NAMES = ("time", "generation", "event", "eval_s")  # besides those in every row
+_MOST_LOGGED_VALUES = 64  # a metric with more values is logged as its minimum, mean and maximum
 
 
 class StepMetrics:
@@ -47,7 +49,7 @@ class StepMetrics:
     def row(
         self,
         step: int,
-        loss: float,
+        means: StepMeans,
         grad_norm: float,
         samples: int,
         stall_s: float,
@@ -56,7 +58,7 @@ class StepMetrics:
         """The row of a step that has trained on `samples` samples. `own` has the loop's metrics."""
         row = {
             "step": step,
-            "loss": loss,
+            "loss": means.loss,
             "grad_norm": grad_norm,
             **self._progress_and_speed(samples, time.perf_counter() - self._began),
             "last_step": self._last_step,
@@ -64,7 +66,9 @@ class StepMetrics:
             "stall_s": stall_s,
             "peak_memory_mb": device.peak_memory_mb(self._group.device),
         }
-        for name, value in own.items():
+        if means.tokens is not None:
+            row["counted_tokens"] = means.tokens
+        for name, value in [*_as_numbers(means.metrics), *own.items()]:
             if name in row or name in _RESERVED_NAMES:
                 raise InputError(f"step.log() writes {name} itself; give your metric another name")
             row[name] = _plain_value(name, value)
@@ -82,6 +86,19 @@ class StepMetrics:
         if self._flops_per_token and self._peak_flops:
             metrics["mfu"] = rate * self._flops_per_token / (self._peak_flops * self._group.size)
         return metrics
+
+
+def _as_numbers(metrics: Mapping[str, Tensor]) -> Iterator[tuple[str, float]]:
+    """Give each value a name of its own, such as `load/3`, so that any reader can plot it."""
+    for name, tensor in metrics.items():
+        values = tensor.numpy()
+        if values.size > _MOST_LOGGED_VALUES:
+            yield f"{name}/min", float(values.min())
+            yield f"{name}/mean", float(values.mean())
+            yield f"{name}/max", float(values.max())
+        else:
+            for index, value in np.ndenumerate(values):
+                yield "/".join([name, *map(str, index)]), float(value)
 
 
 def _plain_value(name: str, value: Any) -> Any:

@@ -120,13 +120,13 @@ class Audit:
         self._recomputation = Recomputation(self._gradients, self._group, self._stacks)
         return self._recomputation.micro_batches(count)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, tokens: float | Tensor | None) -> None:
         """Run a micro-batch's backward pass. On an audited step, hash its gradient too."""
         if self._recomputation is None:
-            self._gradients.add(loss)
+            self._gradients.add(loss, tokens)
             return
         with self._recomputation.hashing(loss):
-            self._gradients.add(loss)
+            self._gradients.add(loss, tokens)
 
     def check_step(self, step: int) -> None:
         """Before the update: if `step` is audited, raise AuditFailed or record that it passed."""

@@ -15,7 +15,7 @@ would after a failure, and the newest valid checkpoint is from before the spike.
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
@@ -37,6 +37,8 @@ from ft.watchdog import heartbeat
 RECORDED_STEPS = 10_000
 REPORTED_MICRO_BATCHES = 3
 _SAME_PLACE_STEPS = 2  # spikes from hardware errors count as one place if they are this close
+
+Losses = Sequence[float | None]  # of a step's micro-batches; None for one that counts no token
 
 
 class Stream(Protocol):
@@ -141,7 +143,7 @@ class Guard:
         rewind = self._config.rewind if self._config.enabled else 0
         return replace(config, rewind=max(config.rewind, rewind))
 
-    def rejects(self, step: int, losses: list[float], loss: float, norm: float, size: int) -> bool:
+    def rejects(self, step: int, losses: Losses, loss: float, norm: float, size: int) -> bool:
         """Check a step before its update. Every rank must call this, with the same values.
 
         Args:
@@ -154,7 +156,9 @@ class Guard:
         Returns:
             True if the loop must leave out this update, and restore from a checkpoint.
         """
-        reason = self.detector.observe(loss, norm)
+        # A step that counts no token has a loss of 0, which would make the next ones look high.
+        is_wholly_masked = all(each is None for each in losses)
+        reason = None if is_wholly_masked else self.detector.observe(loss, norm)
         if self._record:
             return self._compare(self._record, step, fingerprint(loss, norm))
         if self._triage:
@@ -175,7 +179,7 @@ class Guard:
     # At the spike
 
     def _begin_triage(
-        self, step: int, reason: str, losses: list[float], loss: float, norm: float, size: int
+        self, step: int, reason: str, losses: Losses, loss: float, norm: float, size: int
     ) -> None:
         """Write the spike's record, and then the `triage` decision."""
         back_to = self._step_to_go_back_to(step)
@@ -218,7 +222,7 @@ class Guard:
         """Return the stream's position `steps_back` steps ago, if they all had this batch size."""
         return self._stream.after(0, max(self._stream.taken - steps_back * batch, 0))
 
-    def _worst_micro_batches(self, losses: list[float], size: int) -> list[tuple[int, int, str]]:
+    def _worst_micro_batches(self, losses: Losses, size: int) -> list[tuple[int, int, str]]:
         """Return the position, size and loss of the current step's worst micro-batches."""
         worst = []
         for index in worst_first(losses)[:REPORTED_MICRO_BATCHES]:

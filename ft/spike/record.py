@@ -6,7 +6,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -77,13 +77,14 @@ class SpikeRecord:
         return path
 
 
-def worst_first(losses: list[float]) -> list[int]:
-    """Return the indices of `losses`, highest loss first. NaN counts as infinity."""
-
-    def badness(index: int) -> float:
-        return math.inf if math.isnan(losses[index]) else losses[index]
-
-    return sorted(range(len(losses)), key=badness, reverse=True)
+def worst_first(losses: Sequence[float | None]) -> list[int]:
+    """Return the indices of `losses`, highest first. NaN counts as infinity. None is left out."""
+    badness = {
+        index: math.inf if math.isnan(loss) else loss
+        for index, loss in enumerate(losses)
+        if loss is not None
+    }
+    return sorted(badness, key=lambda index: badness[index], reverse=True)
 
 
 def _escape_unprintable(text: str) -> str:

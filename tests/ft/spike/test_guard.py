@@ -27,7 +27,7 @@ class CountingStream:
 
 
 def spike_twice_at_step_6(group, folder, tokens_per_sample):
-    """Steps 1 to 4 take 2 samples each, and the later ones take 4."""
+    """Steps 1 to 4 take 2 samples each, and the later ones take 4. Step 2 is wholly masked."""
     run = ft.RunDir(folder)
     generation = ft.Generation.begin(run, group)
     faults = ft.Injector([], run, group)
@@ -37,13 +37,16 @@ def spike_twice_at_step_6(group, folder, tokens_per_sample):
         guard = ft.Guard(config, stream, generation, group, faults, restored=0)
         for step in range(1, 6):
             batch = 2 if step <= 4 else 4
-            assert not guard.rejects(step, [1.0] * batch, 1.0, 1.0, size=1)
+            loss = 0.0 if step == 2 else 1.0
+            losses = [None if step == 2 else loss] * batch
+            assert not guard.rejects(step, losses, loss, 1.0, size=1)
             stream.position += batch
             if tokens_per_sample is None:
                 progress = {"samples": stream.taken}
             else:
                 progress = {"tokens": stream.taken * tokens_per_sample}
-            run.log_metrics(step=step, loss=1.0, grad_norm=1.0, world_size=1, **progress)
+            run.log_metrics(step=step, loss=loss, grad_norm=1.0, world_size=1, **progress)
+        assert guard.detector.state_dict()["losses"] == [1.0] * 4
         assert guard.rejects(6, [1.0, 1.0, math.nan, 1.0], math.nan, 1.0, size=1)
 
 
