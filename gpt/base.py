@@ -5,12 +5,13 @@ To train, a model needs `build`, `blocks`, `init_tensor`, and either `logits` or
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpt import documents
 from gpt.loss import Compiler, FusedLoss
 
 Weights = dict[str, Tensor]
@@ -32,7 +33,12 @@ class ModelConfig:
         vocab_size: The rows of the embedding. By default there is one for each id of the tokenizer.
         dropout: The probability of dropout.
         arch: The architecture's name, which is also its `model_type` on the Hub.
+        document_mask: Whether attention stops at the end-of-text id.
     """
+
+    # Whether the model obeys `document_mask`. Each subclass must say so itself, because it may
+    # build a model with other attention than its parent's.
+    supports_document_mask: ClassVar[bool] = False
 
     n_layer: int = 4
     n_head: int = 4
@@ -41,6 +47,7 @@ class ModelConfig:
     vocab_size: int | None = None
     dropout: float = 0.0
     arch: str = "gpt2"
+    document_mask: bool = field(default=False, kw_only=True)
 
     def build(self, vocab_size: int) -> "Model":
         """Make the model, for a tokenizer with `vocab_size` ids."""
@@ -49,6 +56,14 @@ class ModelConfig:
     def problems(self) -> Iterator[str]:
         """Yield a message for each reason why no model can be built from these values."""
         yield from ()
+
+    def check_document_mask(self) -> None:
+        """Raise ModelError if `document_mask` is set, and this architecture would ignore it."""
+        if self.document_mask and not vars(type(self)).get("supports_document_mask"):
+            raise ModelError(
+                f"model.arch={self.arch} does not support model.document_mask=true. "
+                "Leave that key out, or add the support as docs/forking.md describes"
+            )
 
     def to_hub(self, vocab_size: int) -> dict[str, Any]:
         """The `config.json` that `transformers` needs for this model."""
@@ -65,6 +80,7 @@ class Model(nn.Module):
 
     config: ModelConfig
     _fused_loss: FusedLoss | None = None
+    _end_of_text: int | None = None
 
     def blocks(self) -> Sequence[nn.Module]:
         """The modules that FSDP gathers, and `torch.compile` compiles, one at a time."""
@@ -89,6 +105,17 @@ class Model(nn.Module):
     def fuse_loss(self, compiler: Compiler) -> None:
         """Compute the loss with `gpt.loss.FusedLoss` from now on."""
         self._fused_loss = FusedLoss(compiler)
+
+    def set_end_of_text(self, token_id: int) -> None:
+        """Say which id ends a document. A model with `config.document_mask` needs this."""
+        self.config.check_document_mask()
+        self._end_of_text = token_id
+
+    def document_positions(self, tokens: Tensor) -> Tensor:
+        """Each token's position in its document, from which `gpt.documents` makes the mask."""
+        if self._end_of_text is None:
+            raise ModelError("model.document_mask=true needs a call of model.set_end_of_text()")
+        return documents.positions(tokens, self._end_of_text)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """Return the mean loss per token if `targets` are given, and otherwise the logits."""

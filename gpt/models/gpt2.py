@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpt import documents
 from gpt.base import Model, ModelConfig, Weights, require
 
 _TRANSPOSED_ON_HUB = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
@@ -21,6 +22,8 @@ class GPTConfig(ModelConfig):
     Args:
         bias: Whether the linear layers and the norms have biases.
     """
+
+    supports_document_mask = True
 
     arch: str = "gpt2"
     bias: bool = True
@@ -58,13 +61,16 @@ class Attention(nn.Module):
         self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd, bias=config.bias)
         self.c_proj = nn.Linear(config.n_embd, config.n_embd, bias=config.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = (
             part.unflatten(2, (self.n_head, -1)).transpose(1, 2)  # batch, head, time, channel
             for part in self.c_attn(x).chunk(3, dim=2)
         )
         dropout = self.dropout if self.training else 0.0
-        heads = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        if mask is None:
+            heads = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        else:
+            heads = documents.attend(q, k, v, mask, dropout)
         return self.c_proj(heads.transpose(1, 2).flatten(2))
 
 
@@ -87,8 +93,8 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.drop(self.attn(self.ln_1(x)))
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x + self.drop(self.attn(self.ln_1(x), mask))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
@@ -113,10 +119,21 @@ class GPT(Model):
         return list(self.h)
 
     def hidden(self, tokens: Tensor) -> Tensor:
+        if self.config.document_mask:
+            return self._hidden_by_document(tokens)
         positions = torch.arange(tokens.size(1), device=tokens.device)
         x = self.drop(self.wte(tokens) + self.wpe(positions))
         for block in self.h:
             x = block(x)
+        return x
+
+    def _hidden_by_document(self, tokens: Tensor) -> Tensor:
+        # The positions start again, or a document would depend on the length of the one before it.
+        positions = self.document_positions(tokens)
+        x = self.drop(self.wte(tokens) + self.wpe(positions))
+        mask = documents.attention_mask(positions, x.dtype)
+        for block in self.h:
+            x = block(x, mask)
         return x
 
     def head(self) -> tuple[nn.Module, Tensor]:

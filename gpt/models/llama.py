@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpt import documents
 from gpt.base import Model, ModelConfig, Weights, require
 
 _HUB_KEYS = {
@@ -26,6 +27,8 @@ _HUB_KEYS = {
 
 @dataclass
 class LlamaConfig(ModelConfig):
+    supports_document_mask = True
+
     arch: str = "llama"
     n_kv_head: int | None = None  # by default, one for each query head
     n_hidden: int | None = None  # the MLP's width; by default 8/3 of n_embd, rounded up to 32s
@@ -92,16 +95,19 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(config.n_embd, config.kv_heads * self.head_size, bias=False)
         self.o_proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = (
             project(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)  # batch, head, time
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         dropout = self.dropout if self.training else 0.0
-        heads = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=True
-        )
+        if mask is None:
+            heads = F.scaled_dot_product_attention(
+                q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=True
+            )
+        else:
+            heads = documents.attend(q, k, v, mask, dropout)
         return self.o_proj(heads.transpose(1, 2).flatten(2))
 
 
@@ -125,8 +131,8 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.drop(self.self_attn(self.input_layernorm(x), cos, sin))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        x = x + self.drop(self.self_attn(self.input_layernorm(x), cos, sin, mask))
         return x + self.drop(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -146,16 +152,30 @@ class Llama(Model):
         return list(self.layers)
 
     def hidden(self, tokens: Tensor) -> Tensor:
+        x = self.embed_tokens(tokens)
+        cos, sin = self.rotations(tokens)
+        mask = self.attention_mask(tokens, x.dtype)
+        for block in self.layers:
+            x = block(x, cos, sin, mask)
+        return x
+
+    def rotations(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosines and sines of the rotary positions.
+
+        They need not start again with each document, because attention sees only their differences.
+        """
         # The angles are fp32 at any precision: bf16 cannot tell position 256 from 257.
         head_size = self.config.n_embd // self.config.n_head
         exponents = torch.arange(0, head_size, 2, device=tokens.device) / head_size
         frequencies = 1 / self.config.rope_theta**exponents
         angles = torch.arange(tokens.size(1), device=tokens.device)[:, None] * frequencies
-        cos, sin = angles.cos(), angles.sin()
-        x = self.embed_tokens(tokens)
-        for block in self.layers:
-            x = block(x, cos, sin)
-        return x
+        return angles.cos(), angles.sin()
+
+    def attention_mask(self, tokens: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The mask that keeps documents apart, or None for plain causal attention."""
+        if not self.config.document_mask:
+            return None
+        return documents.attention_mask(self.document_positions(tokens), dtype)
 
     def head(self) -> tuple[nn.Module, Tensor]:
         return self.norm, (self.lm_head or self.embed_tokens).weight

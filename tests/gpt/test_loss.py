@@ -52,6 +52,16 @@ def test_the_fused_loss_and_its_gradients_are_the_plain_ones(build, vocabulary):
     assert {name: tensor.shape for name, tensor in model.state_dict().items()} == shapes
 
 
+def test_a_wholly_masked_batch_has_a_loss_of_nan_and_a_gradient_of_zero_as_with_the_plain_one():
+    model = gpt.GPTConfig(1, 2, 12, 9).build(257)
+    tokens, targets = torch.randint(257, (3, 9)), torch.full((3, 9), -100)
+    plain = loss_and_gradients(model, tokens, targets)
+    model.fuse_loss(compiler=lambda function: function)
+    for loss, evaluated, *gradients in plain, loss_and_gradients(model, tokens, targets):
+        assert loss.isnan() and evaluated.isnan()
+        assert not any(gradient.any() for gradient in gradients)
+
+
 def test_the_estimate_of_the_activations_counts_the_logits():
     with torch.device("meta"):
         model = gpt.GPTConfig().build(50_257)
