@@ -55,6 +55,8 @@ class Trainer:
         cfg, session, vocab_size = self.cfg, self.session, self.corpus.vocab_size
         with torch.device("meta"):  # with no memory yet, so that no rank holds the whole model
             model = cfg.model.build(vocab_size)
+        if cfg.model.document_mask:
+            model.set_end_of_text(self.corpus.tokenizer().end_of_text)
         if cfg.parallel.fuses_loss(session.group.device):
             model.fuse_loss(device.compile_repeatably)
 

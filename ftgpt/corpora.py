@@ -11,6 +11,7 @@ from configs import keys
 from configs.schema import Config
 from data import Corpus, CorpusError, DataConfig, Mixture
 from data.mixture import mixture_of, prepare_source
+from data.tokenizer import NoTokenizer
 from ft import InputError, RunDir
 from ft.records.decisions import DecisionLog
 from ftgpt import source_records
@@ -119,6 +120,8 @@ def check(config: Config, run: RunDir, corpus: Data, is_recorded: bool) -> None:
             f"{config.data.tokenizer or default_name}, which go up to "
             f"{corpus.vocab_size - 1}; raise it, or set it to null"
         )
+    if config.model.document_mask:
+        _check_document_mask(config, run, corpus)
     if not is_recorded:
         return
     if isinstance(corpus, Mixture):
@@ -131,6 +134,24 @@ def check(config: Config, run: RunDir, corpus: Data, is_recorded: bool) -> None:
             f"{run.path} cannot resume on another corpus: {changes or 'its content has changed'}. "
             + _how_to_get_the_old_tokens(config.data, run)
         )
+
+
+def _check_document_mask(config: Config, run: RunDir, corpus: Data) -> None:
+    config.model.check_document_mask()
+    tokenizer = corpus.tokenizer()
+    if isinstance(tokenizer, NoTokenizer):
+        raise InputError(
+            "model.document_mask=true needs an end-of-text id, and these token files have no "
+            "tokenizer. Set data.tokenizer to the one that made them"
+        )
+    # Token files keep their fingerprint under another tokenizer, but the masks would change.
+    if run.has_begun() and run.tokenizer_file.exists():
+        first = data.make_tokenizer(str(run.tokenizer_file), ()).end_of_text
+        if first != tokenizer.end_of_text:
+            raise InputError(
+                f"{run.path} cannot resume: the end-of-text id was {first} and is now "
+                f"{tokenizer.end_of_text}. Put data.tokenizer back, or set run.dir"
+            )
 
 
 def _how_to_get_the_old_tokens(config: DataConfig, run: RunDir) -> str:

@@ -132,6 +132,7 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
     given["vocab_size"] = ours.vocab_size or vocab_size
     needed = asdict(published.config())
     needed["dropout"] = ours.dropout  # any value fits the weights
+    needed["document_mask"] = ours.document_mask  # the same
     # A shorter context fits too. It only leaves some positions unused.
     needed["block_size"] = min(ours.block_size, needed["block_size"])
     fixes = [f"model.{key}={value}" for key, value in needed.items() if given.get(key) != value]

@@ -66,6 +66,7 @@ class TrainedModel:
 
         with torch.device("meta"):
             self.model: gpt.Model = self.cfg.model.build(self.tokenizer.vocab_size)
+        self.model.set_end_of_text(self.tokenizer.end_of_text)
         self.model.to_empty(device="cpu").eval().requires_grad_(False)
         # A checkpoint has no non-persistent buffers, so they are computed again.
         ft.initialise(self.model.named_buffers(), self.model.init_tensor, self.cfg.seed)
