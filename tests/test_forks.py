@@ -1,7 +1,9 @@
 """What a fork does: its own model, state and loop, and edits in the middle of a run."""
 
 import collections
+import importlib
 import json
+import math
 import os
 import re
 import shutil
@@ -25,9 +27,16 @@ def copy_of_the_repository(folder):
     return shutil.copytree(ROOT, folder, ignore=ignored)
 
 
-def follow_recipes(page, folder):
-    """Write each code block that begins with `# FILE` to that file, or apply it if it is a diff."""
+def follow_recipes(page, folder, *titles):
+    """Write each code block that begins with `# FILE` to that file, or apply it if it is a diff.
+
+    With `titles`, only the sections whose headings begin with one of them are followed.
+    """
     manual = (ROOT / "docs" / page).read_text()
+    if titles:
+        sections = [text for text in manual.split("\n## ") if text.startswith(titles)]
+        assert len(sections) == len(titles)
+        manual = "\n".join(sections)
     blocks = re.findall(r"```(\w+)\n# (\S+\.(?:py|yaml))\n(.*?)```", manual, re.DOTALL)
     for language, name, text in blocks:
         file = folder / name
@@ -44,13 +53,16 @@ def patched(source, diff):
     return source
 
 
-def test_the_manuals_ema_and_its_key_survive_a_kill(start, reference, tmp_path):
+def test_the_manuals_ema_its_key_and_the_mixture_of_experts_survive_a_kill(start, tmp_path):
+    """They share their jobs, as a fork's own config needs a launcher with its own imports."""
     fork = copy_of_the_repository(tmp_path / "fork")
-    follow_recipes("forking.md", fork)
+    follow_recipes("forking.md", fork, "Add state", "Add a config key", "Add a mixture of experts")
+    # With so many experts, some get no token.
+    settings = ["model=moe", "model.n_embd=20", "model.n_expert=16", "model.document_mask=true"]
 
     def train(*overrides, name):
         command = [sys.executable, fork / "train.py"]
-        with start("train.ema_decay=0.5", *overrides, command=command, name=name) as job:
+        with start(*settings, "train.ema_decay=0.5", *overrides, command=command, name=name) as job:
             assert job.wait() == 0, job.output()
         return job.run
 
@@ -58,15 +70,61 @@ def test_the_manuals_ema_and_its_key_survive_a_kill(start, reference, tmp_path):
     calm = train("launch.nproc=1", "eval.every=12", name="calm")
     hurt = train(inject(("kill", 1, 8)), name="hurt")
     assert hurt.events("restore")
+    assert not hurt.events("warning")
     assert harness.first_difference(calm.path, hurt.path) is None
-    assert hurt.steps()[12]["ema_val_loss"] != hurt.steps()[12]["val_loss"]
+    last = hurt.steps()[12]
+    assert last["ema_val_loss"] != last["val_loss"]
+    assert sum(last[f"load/1/{expert}"] for expert in range(16)) == pytest.approx(1)
+    assert 0.5 < last["balance_loss"] < 16
     state = harness.final_state(hurt.path)
-    assert not torch.equal(state["ema.wte.weight"], state["model.wte.weight"])
-    for name, tensor in harness.final_state(reference).items():
-        assert torch.equal(state[name], tensor), f"the EMA has changed {name}"
+    assert not torch.equal(state["ema.norm.weight"], state["model.norm.weight"])
+    assert state["optim.state.layers.1.mlp.router.weight.exp_avg"].any()
 
     train("launch.nproc=1", "train.steps=13", "train.ema_decay=0.9", name="hurt")
     assert hurt.events("decision")[-1]["settings"]["train.ema_decay"] == 0.9
+
+
+@pytest.fixture
+def train_py_with(small, tmp_path, monkeypatch):
+    """Follows recipes that change only train.py, and checks that the result survives a kill.
+
+    This process is the launcher, which saves the imports. Returns the run that was hurt.
+    """
+
+    def train_py_with(*titles):
+        shutil.copy(ROOT / "train.py", tmp_path)
+        follow_recipes("forking.md", tmp_path, *titles)
+        (tmp_path / "train.py").rename(tmp_path / "forked_train.py")
+        monkeypatch.syspath_prepend(tmp_path)
+        fork = importlib.import_module("forked_train")
+        calm, hurt = tmp_path / "calm", tmp_path / "hurt"
+        for folder, setting in (calm, "launch.nproc=1"), (hurt, inject(("kill", 1, 8))):
+            monkeypatch.setattr(sys, "argv", ["train.py", *small, f"run.dir={folder}", setting])
+            assert fork.main() == 0
+        assert ft.RunDir(hurt).events("restore")
+        assert harness.first_difference(calm, hurt) is None
+        return ft.RunDir(hurt)
+
+    yield train_py_with
+    sys.modules.pop("forked_train", None)
+
+
+def test_the_manuals_z_loss_and_optimizer_survive_a_kill(train_py_with, reference):
+    run = train_py_with("Add a term to the loss", "Use another optimizer")
+    assert not run.events("warning")
+    first = run.steps()[1]
+    assert first["cross_entropy"] == ft.RunDir(reference).steps()[1]["loss"]
+    assert first["z_loss"] == pytest.approx(math.log(257) ** 2, rel=0.01)
+    assert first["loss"] == pytest.approx(first["cross_entropy"] + 1e-4 * first["z_loss"])
+    assert run.steps()[12]["loss"] < first["loss"]
+    assert "optim.state.wte.weight.mu_product" in harness.final_state(run.path)
+
+
+def test_the_manuals_masked_targets_survive_a_kill(train_py_with):
+    run = train_py_with("Mask some targets")
+    assert not run.events("spike")
+    counts = {row["counted_tokens"] for row in run.steps().values()}
+    assert len(counts) > 1 and max(counts) < 10 * 13
 
 
 def test_the_manuals_own_loop_with_all_its_additions_survives_a_kill(tmp_path):
@@ -91,12 +149,13 @@ def test_the_manuals_own_loop_with_all_its_additions_survives_a_kill(tmp_path):
     assert "ema.layers.0.weight" in harness.final_state(hurt.run.path)
     steps = hurt.run.steps()
     assert steps[100]["val_loss"] < steps[20]["val_loss"]
+    assert steps[100]["input/0"] > 1 and steps[100]["counted_tokens"] < 5 * 16
 
 
 def test_the_manuals_model_in_an_installed_fork_that_is_edited_as_it_runs(start, tmp_path):
     """One job for all of this, as each pays for its imports."""
     fork, site = copy_of_the_repository(tmp_path / "fork"), tmp_path / "site"
-    follow_recipes("forking.md", fork)
+    follow_recipes("forking.md", fork, "Add a model")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-index", "--no-compile", "--target", site, fork], check=True)
     assert (site / "ft/goodput/report/page.html").exists()
