@@ -4,6 +4,7 @@ A loop needs `run`, `Session` and `Step`, and the config classes. The other expo
 parts that a session is made of.
 
 entry, session  from a function to running ranks, and what the function calls
+step            what it calls within a step; step_means has the step's loss and metrics
 parallel        the same bits on any number of ranks
 optim           AdamW, Muon, the schedule, and the state of stock optimizers
 checkpoint      saving to RAM, a peer and storage, and restoring
@@ -39,8 +40,9 @@ from ft.records.generations import Generation
 from ft.records.provenance import Code
 from ft.records.run_dir import RunDir
 from ft.records.wandb_mirror import WandbConfig
-from ft.session import Session, Step
+from ft.session import Session
 from ft.spike import AuditConfig, Guard, SpikeConfig
+from ft.step import Step
 from ft.testing.inject import Fault, Injector
 from ft.watchdog import Stragglers, WatchdogConfig
 
