@@ -109,8 +109,12 @@ def train(session: ft.Session, cfg: Config, corpus: corpora.Data) -> ft.Exit:
     micro_batch = trainer.cfg.train.micro_batch
 
     for step in session.steps(trainer.last_step, trainer.model.flops_per_token(corpus.vocab_size)):
+        count = trainer.batches.micro_batches(stream.taken)
+        if stream.shifts_within(count * micro_batch):  # new weights may rightly raise the loss
+            step.reset_spike_detector()
+
         # The data and the dropout follow from `step.position` alone, whichever rank this is.
-        for _ in step.micro_batches(trainer.batches.micro_batches(stream.taken), micro_batch):
+        for _ in step.micro_batches(count, micro_batch):
             with step.reading_data():
                 batch = stream.batch(step.position, micro_batch)
             step.backward(trainer.loss(batch))

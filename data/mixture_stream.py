@@ -21,6 +21,8 @@ from data.tokenizer import Ids
 # With many sources `tokens/NAME` would be most of the log, so it is then logged less often.
 MANY_SOURCES = 32
 MANY_SOURCES_LOGGED_EVERY = 100
+# The data has *shifted* when changes of the weights have moved this share of it to other sources.
+SHIFT = 0.1
 
 
 class MixtureStream(BaseStream):
@@ -44,6 +46,7 @@ class MixtureStream(BaseStream):
         self._dropped = mixture.dropped
         self.holds_out_the_end = any(s.holds_out_the_end for s in self._sources.values())
         self._phases: list[tuple[int, dict[str, float]]] = []  # each one's start and weights
+        self._shifts: list[tuple[int, dict[str, float]]] = []  # the phases that are a shift
         self._order = Interleaving()
         self._counts_in_range: dict[tuple[int, int], collections.Counter[str]] = {}
 
@@ -70,6 +73,13 @@ class MixtureStream(BaseStream):
     def _add_phase(self, start: int, weights: dict[str, float]) -> None:
         self._phases.append((start, weights))
         self._order.add_phase(start, weights)
+        if not self._shifts or _share_moved(self._shifts[-1][1], weights) > SHIFT:
+            self._shifts.append((start, weights))
+
+    def shifts_within(self, count: int) -> bool:
+        """Whether one of the next `count` sequences is the first after a shift of the data."""
+        end = self.after(self.position, count)
+        return any(self.position <= start < end for start, _ in self._shifts)
 
     def _read(self, position: int) -> Ids:
         name, number = self._order.locate(position)
@@ -125,10 +135,19 @@ class MixtureStream(BaseStream):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.position = state["position"]
         self._phases = []
+        self._shifts = []
         self._order = Interleaving()
         self._counts_in_range = {}
         for phase in state["phases"]:
             self._add_phase(phase["start"], phase["weights"])
+
+
+def _share_moved(before: Weights, after: Weights) -> float:
+    """Return the share of the data that comes from other sources than before."""
+    before_total = sum(before.values())
+    after_total = sum(after.values())
+    gains = [weight / after_total - before.get(n, 0) / before_total for n, weight in after.items()]
+    return sum(gain for gain in gains if gain > 0)
 
 
 def stream_of(

@@ -143,6 +143,10 @@ class Stream(BaseStream):
         validation = self.validation(sequences, batch_size)
         return [validation.batch(number) for number in range(len(validation))]
 
+    def shifts_within(self, count: int) -> bool:
+        """Whether the kind of data changes in the next `count` sequences. Only a mixture's can."""
+        return False
+
     def metrics(self, step: int, last_step: int) -> dict[str, float]:
         """Return a step's metrics of the data. Only a mixture has any."""
         return {}

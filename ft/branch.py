@@ -4,6 +4,7 @@ The branch gets the parent's config, its decisions, the checkpoint, and the metr
 All of them are rewritten as the work of the branch's generation 1, under a run id of its own.
 """
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -41,21 +42,27 @@ def create(parent: RunDir, new: RunDir, step: int | None, storage: str | None = 
     # The folder gets its name last, so a kill cannot leave a part of a run under that name.
     partial = RunDir(new.path.with_name(f".{new.path.name}.{uuid.uuid4().hex}.partial"))
     try:
-        partial.path.mkdir(parents=True)
-        _fill(partial, parent, new, weights, storage)
-        partial.path.rename(new.path)
+        with contextlib.ExitStack() as undo:
+            partial.path.mkdir(parents=True)
+            undo.callback(shutil.rmtree, partial.path, ignore_errors=True)
+            _fill(partial, parent, new, weights, storage, undo)
+            partial.path.rename(new.path)
+            undo.pop_all()
         durable.sync(new.path.parent)
     except Damaged as error:
         raise InputError(f"cannot branch from {parent.path}: {error}") from error
     except OSError as error:
         raise InputError(f"cannot write the branch {new.path}: {error}") from error
-    finally:
-        shutil.rmtree(partial.path, ignore_errors=True)
     return weights.step if weights else 0
 
 
 def _fill(
-    branch: RunDir, parent: RunDir, final: RunDir, weights: Weights | None, storage_dir: str | None
+    branch: RunDir,
+    parent: RunDir,
+    final: RunDir,
+    weights: Weights | None,
+    storage_dir: str | None,
+    undo: contextlib.ExitStack,
 ) -> None:
     step = weights.step if weights else 0
     storage = Storage.of(CheckpointConfig(dir=storage_dir), branch)
@@ -76,12 +83,20 @@ def _fill(
     lines = [json.dumps(row | {"generation": _GENERATION}) + "\n" for row in metrics]
     durable.write(branch.metrics_file, "".join(lines).encode())
     branch.log_event("branch", step=step, parent=str(parent.path.resolve()))
+    if storage_dir:
+        storage.claim(branch.environment()["run_id"])
+        undo.callback(_clear, storage)
     if weights and manifest:
         _copy_checkpoint(manifest, Storage(weights.root), storage, branch)
         place = {"dir": storage_dir} if storage_dir else {}
         branch.log_event("checkpoint", step=step, tier="disk", **place)
-    if storage_dir:
-        storage.claim(branch.environment()["run_id"])
+
+
+def _clear(storage: Storage) -> None:
+    with contextlib.suppress(OSError):  # the error that has led here says more
+        for entry in storage.entries():
+            storage.delete(entry, _GENERATION)
+        storage.release()
 
 
 def _write_identity(

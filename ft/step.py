@@ -91,6 +91,14 @@ class Step:
         self._computed: dict[int, Results] = {}  # by the micro-batch's number
         self._outcome: _Outcome | None = None
 
+    def reset_spike_detector(self) -> None:
+        """Say that the loss may rightly rise from this step on, as when the data changes.
+
+        The detector then learns the usual loss again. Call it before `micro_batches`.
+        """
+        self._order.check(Call.MICRO_BATCHES, made="step.reset_spike_detector()")
+        self._parts.guard.detector.forget_usual_levels()
+
     def micro_batches(self, count: int, size: int = 1) -> Iterator[int]:
         """Yield the numbers of this rank's micro-batches. Call `backward` once for each.
 

@@ -56,10 +56,10 @@ def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None)
 
     # A dropped source is needed only if earlier steps are made again, so it may be missing.
     for name in sorted(records.keys() - config.mix.keys()):
+        as_before = dataclasses.replace(config, mix={name: records[name].settings})
         with contextlib.suppress(CorpusError):
-            corpus = _open_recorded_source(records[name], config, run)
-            own = dataclasses.replace(config, val_fraction=records[name].val_fraction)
-            mixture = mixture.with_dropped_source(name, corpus, own)
+            corpus = _open_dropped_source(name, records[name], as_before, run)
+            mixture = mixture.with_dropped_source(name, corpus, as_before.of_source(name))
     if records:  # without a tokenizer, the vocabulary would follow the sources' largest id
         mixture = dataclasses.replace(mixture, vocab_size=run.environment()["data"]["vocab_size"])
     return mixture
@@ -71,6 +71,17 @@ def _is_at_the_same_place(name: str, config: DataConfig, last_used: DataConfig) 
 
 def _open_recorded_source(record: SourceRecord, config: DataConfig, run: RunDir) -> Corpus:
     return _open_prepared(record.folder, record.fingerprint, config, run, rehash=False)
+
+
+def _open_dropped_source(
+    name: str, record: SourceRecord, config: DataConfig, run: RunDir
+) -> Corpus:
+    with contextlib.suppress(CorpusError):
+        return _open_recorded_source(record, config, run)
+    corpus = prepare_source(config, name, outputs=[run.path])
+    if corpus.fingerprint != record.fingerprint:
+        raise CorpusError(f"the source {name} has changed")
+    return corpus
 
 
 def _open_prepared(

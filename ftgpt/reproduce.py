@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import ft
 import train
-from configs import keys
 from ft import branch, harness
-from ftgpt import command_line, resume
+from ftgpt import preflight, resume
 
 # The original may have run on a cluster, and the copy on this machine, unless overrides say more.
 _OWN_LAUNCH = [
@@ -20,14 +19,14 @@ _OWN_LAUNCH = [
 
 def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Exit:
     """Make the copy, or go on with it. Raises Fatal if it does not end as the original did."""
-    before = resume.in_force(original)
-    cfg = command_line.parse_onto(before, overrides)
-    if changes := keys.changes(_bit_settings(before), _bit_settings(cfg)):
+    overrides = [*_OWN_LAUNCH, *overrides]
+    cfg = resume.with_overrides(original, overrides)
+    preflight.check_fixed_keys(cfg, original)
+    if changes := resume.changed_decisions(original, cfg):
         raise ft.InputError(f"that would not be the same run: {changes}. Use `ftgpt branch`")
 
     if not _is_copy_of(original, copy):
         branch.create(original, copy, step=0)
-        overrides = [*_OWN_LAUNCH, *overrides]
     status = resume.start(copy, overrides, train.train)
     if status != ft.Exit.FINISHED:
         return status
@@ -37,10 +36,6 @@ def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Ex
         raise ft.Fatal(f"{copy.path} differs from {original.path} at {difference}")
     print(f"{copy.path} matches {original.path} in {compared}")
     return status
-
-
-def _bit_settings(cfg: train.Config) -> dict[str, object]:
-    return keys.values(cfg, keys.Kind.FIXED) | keys.values(cfg, keys.Kind.DECISION)
 
 
 def _is_copy_of(original: ft.RunDir, copy: ft.RunDir) -> bool:

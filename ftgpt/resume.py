@@ -12,7 +12,7 @@ from ftgpt import command_line, corpora, run_settings, source_records, startup
 
 def start(run: ft.RunDir, overrides: Sequence[str], train: startup.Train) -> ft.Exit:
     """Train the run on this node's ranks, until it ends or stops."""
-    last_used = in_force(run).data
+    last_used = with_overrides(run, ()).data
     return startup.start(config_for(run, overrides), train, last_used)
 
 
@@ -21,14 +21,13 @@ def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora
 
     The overrides may only say where the data is now.
     """
-    last_used = in_force(run)
-    cfg = command_line.parse_onto(last_used, overrides) if overrides else last_used
+    cfg = with_overrides(run, overrides)
     for key in command_line.named_keys(overrides):
         is_place = key.startswith("data.") and keys.kind_of(key) is keys.Kind.OPERATIONAL
         if not is_place and key != "data" and not keys.source_of(key):
             raise ft.InputError(f"{key} cannot be set here; only keys such as data.path can")
     corpora.check_same_kind(cfg.data, run)
-    corpus = corpora.open_for_run(cfg.data, run, last_used.data)
+    corpus = corpora.open_for_run(cfg.data, run, with_overrides(run, ()).data)
     corpora.check(cfg, run, corpus, is_recorded=True)
     return cfg, corpus
 
@@ -38,7 +37,7 @@ def config_for(run: ft.RunDir, overrides: Sequence[str]) -> Config:
     step = run.saved_step()
     if _has_yet_to_follow_its_parent(run, step + 1):
         return config_of_branch(run, step, overrides)
-    return command_line.parse_onto(in_force(run), overrides)
+    return with_overrides(run, overrides)
 
 
 def config_of_branch(run: ft.RunDir, step: int, overrides: Sequence[str]) -> Config:
@@ -47,23 +46,28 @@ def config_of_branch(run: ft.RunDir, step: int, overrides: Sequence[str]) -> Con
     Unchanged, it follows all of `run`'s decisions. Once an override changes the bits, the settings
     that `run` has for later steps no longer apply.
     """
-    goes_its_own_way = any(map(_is_decision, command_line.named_keys(overrides)))
-    base = in_force(run, step + 1 if goes_its_own_way else math.inf)
-    return command_line.parse_onto(base, overrides)
+    cfg = with_overrides(run, overrides)
+    return with_overrides(run, overrides, step + 1) if changed_decisions(run, cfg) else cfg
 
 
-def in_force(run: ft.RunDir, step: float = math.inf) -> Config:
-    """Return the config with which the run would go on, or the one that holds at `step`."""
+def changed_decisions(run: ft.RunDir, cfg: Config) -> str:
+    """Describe the settings in which `cfg` would change the run's bits. It is empty if none."""
+    before = run_settings.decided(run)
+    after = keys.values(cfg, keys.Kind.DECISION)
+    absent = {key: 0.0 for key in (*before, *after) if keys.source_of(key)}
+    return keys.changes(absent | before, absent | after)
+
+
+def with_overrides(run: ft.RunDir, overrides: Sequence[str], step: float = math.inf) -> Config:
+    """Return the config with which the run would go on, or that of `step`, with overrides."""
     first = command_line.stored(run)
     if source_records.has_mixture(run):
         for name, record in source_records.read(run).items():
             first.data.mix[name] = dataclasses.replace(record.settings, weight=None)
-    return run_settings.in_force(run, first, step)
-
-
-def _is_decision(key: str) -> bool:
-    is_whole_source = key == f"data.mix.{keys.source_of(key)}"  # as in ~data.mix.NAME
-    return is_whole_source or keys.kind_of(key) is keys.Kind.DECISION
+    # An override for a dropped source brings back that source's other settings.
+    named_sources = {keys.source_of(key) for key in command_line.named_keys(overrides)}
+    base = run_settings.in_force(run, first, step, named_sources)
+    return command_line.parse_onto(base, overrides) if overrides else base
 
 
 def _has_yet_to_follow_its_parent(run: ft.RunDir, next_step: int) -> bool:

@@ -4,6 +4,7 @@ They come from three files. Fixed keys are in config.yaml. Keys that change the 
 as amended by decisions.jsonl. Operational keys are those of the last launch, in last_launch.json.
 """
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
@@ -14,7 +15,7 @@ from configs import keys
 from configs.keys import Kind
 from configs.schema import Config
 from data import DataConfig, SourceConfig
-from ft import RunDir
+from ft import InputError, RunDir
 from ft.checkpoint.tiers.storage import Storage
 from ft.records.decisions import DecisionLog, Settings
 
@@ -30,21 +31,26 @@ def decided(run: RunDir, step: float = math.inf) -> Settings:
     return DecisionLog.read(run).settings(first, step)
 
 
-def in_force(run: RunDir, first: Config, step: float = math.inf) -> Config:
-    """Return the config with which the run would go on. `first` is that of its first launch."""
+def in_force(run: RunDir, first: Config, step: float, sources: Collection[str | None]) -> Config:
+    """Return the config that the run has for `step`.
+
+    Args:
+        run: The run.
+        first: The config of its first launch, with every source that it has ever had.
+        step: The step whose decisions count.
+        sources: Dropped sources that are to stay in the config.
+    """
     operational = _of_last_launch(run)
-    sources = {keys.source_of(key) for key in operational}
     config = keys.replace(first, operational | decided(run, step))
 
     # A source that the last launch left out is listed only while it has a weight.
-    named_in_phases = {name for phase in config.data.phases for name in phase.weights}
+    listed = {*sources, *map(keys.source_of, operational)}
+    listed.update(name for phase in config.data.phases for name in phase.weights)
     config.data.mix = {
-        name: source
-        for name, source in config.data.mix.items()
-        if name in sources or name in named_in_phases or source.weight
+        name: source for name, source in config.data.mix.items() if name in listed or source.weight
     }
     for source in config.data.mix.values():
-        source.weight = source.weight or 0.0  # the launch that added it ended before it took effect
+        source.weight = source.weight or 0.0  # it has none if it was added after `step`
 
     defaults = keys.flatten(asdict(Config()))
     config = keys.replace(config, {key: defaults[key] for key in _NOT_INHERITED})
@@ -99,9 +105,10 @@ def warn_of_unnamed_changes(config: Config, run: RunDir, named: Collection[str])
     """Yield a warning if a default or a preset is about to replace a setting that the run has."""
     now = keys.flatten(asdict(config))
     before = decided(run)
-    if run.last_launch():
-        operational = _of_last_launch(run).items()
-        before |= {key: value for key, value in operational if not key.startswith(_NOT_WARNED_OF)}
+    with contextlib.suppress(InputError):  # this launch does not need that file, and replaces it
+        if run.last_launch():
+            operational = _of_last_launch(run).items()
+            before |= {k: value for k, value in operational if not k.startswith(_NOT_WARNED_OF)}
     # A source that the command leaves out gets the weight 0.
     after: dict[str, Any] = {key: now.get(key, 0.0) for key in before if key not in named}
     if changes := keys.changes(before, after):

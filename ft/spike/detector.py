@@ -69,6 +69,13 @@ class Detector:
         self._log_norms = [*self._log_norms, log_norm][-HISTORY:]
         return self._check_drift()
 
+    def forget_usual_levels(self) -> None:
+        """Learn the usual loss and norm again, over the next `WARM_UP` steps."""
+        self._losses = []
+        self._log_norms = []
+        self._outliers_in_a_row = 0
+        self._best_median = None
+
     def _find_outlier(self, loss: float, log_norm: float) -> str | None:
         """Return the name of the value that is an outlier, if either is."""
         if len(self._losses) < WARM_UP:

@@ -2,9 +2,11 @@
 
 import argparse
 import shlex
+import sys
 
 from ft import Exit, RunDir, branch
 from ft.config_checks import STORAGE
+from ft.spike.audit_record import AuditRecord
 from ftgpt import command_line
 from ftgpt.run_kind import is_train_run
 
@@ -30,10 +32,26 @@ def main() -> int:
 
 def make_branch(args: argparse.Namespace) -> int:
     new = RunDir(args.new)
-    step = branch.create(RunDir(args.run), new, args.step, args.checkpoint_dir)
+    parent = RunDir(args.run)
+    step = branch.create(parent, new, args.step, args.checkpoint_dir)
+    if _awaits_audit(parent, step):
+        print(
+            f"warning: step {step} has not passed an audit yet. If {args.run} finds a corruption "
+            "and goes back to before that step, make the branch again",
+            file=sys.stderr,
+        )
     if is_train_run(new):
         how = f"ftgpt resume {shlex.quote(args.new)}"
     else:
         how = "give that folder to your program"
     print(f"{args.new} has step {step} of {args.run}. To train it: {how}")
     return Exit.FINISHED
+
+
+def _awaits_audit(run: RunDir, step: int) -> bool:
+    """Whether the run is audited, and has neither passed an audit after `step` nor finished."""
+    last_event = (run.events("start", "finish") or [{}])[-1]
+    if last_event.get("event") == "finish" or not AuditRecord.exists(run):
+        return False
+    record = AuditRecord.load(run)
+    return record is not None and record.trusted_step < step

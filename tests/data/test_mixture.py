@@ -89,6 +89,17 @@ def test_skipped_positions_keep_the_weights_from_before_the_change(mixture):
     assert "".join(sources) == "aaaaaaaaaabb"
 
 
+def test_small_changes_of_the_weights_add_up_to_a_shift(mixture):
+    stream = data.MixtureStream(mixture, BLOCK, seed=0)
+    for number in range(8):
+        stream.set_weights(10 * number, {"a": 100 - 4 * number, "b": 4 * number})
+    shifts = []
+    for stream.position in range(0, 80, 5):
+        if stream.shifts_within(5):
+            shifts.append(stream.position)
+    assert shifts == [0, 30, 60]
+
+
 def test_validation_has_every_source_and_the_last_steps_weights(mixture):
     stream = data.MixtureStream(mixture, BLOCK, seed=0)
     stream.set_weights(0, {"a": 3, "b": 1})

@@ -113,5 +113,8 @@ def test_a_branch_that_cannot_be_made_leaves_nothing(ftgpt, parent, tmp_path):
     ]:
         assert message in ftgpt("branch", *arguments, status=2)
     flip_bit(next(parent.path.glob("checkpoints/step-00000012/rank-*")))
-    assert "fails its checksum" in ftgpt("branch", parent.path, new, status=2)
+    saves = tmp_path / "saves"
+    output = ftgpt("branch", parent.path, new, "--checkpoint-dir", saves, status=2)
+    assert "fails its checksum" in output
+    assert not list(saves.iterdir())
     assert not list((tmp_path / "branches").iterdir())

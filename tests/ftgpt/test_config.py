@@ -57,6 +57,8 @@ def test_each_point_of_a_sweep_has_folders_named_for_its_values(monkeypatch, tmp
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda f: f.stem)
 def test_every_preset_is_valid(parse, file):
     path = ["data.path=somewhere"] if file.stem in ("text", "hub", "tokens") else []
+    if file.stem == "mix":
+        path = ["+data.mix.a.path=somewhere", "+data.mix.a.weight=1"]
     config = parse(f"{file.parent.name}={file.stem}", *path)
     assert config.run.dir == f"runs/{file.stem if file.parent.name == 'experiment' else 'default'}"
 
@@ -84,7 +86,7 @@ def test_a_path_stays_as_it_was_typed(parse, name):
 def test_only_these_keys_are_fixed():
     model = {f"model.{name}" for name in asdict(gpt.GPTConfig())} - {"model.dropout"}
     expected = {"seed", "run.init_from", "data.shuffle", "data.val_fraction", *model}
-    expected |= {"elastic.batch", "elastic.ranks"}
+    expected |= {"elastic.batch", "elastic.ranks", "optim.name", "data.val_split"}
     assert keys.values(Config(), keys.Kind.FIXED).keys() == expected
 
 

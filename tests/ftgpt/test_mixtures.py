@@ -90,6 +90,7 @@ def test_a_spike_names_its_source_and_a_dropped_source_is_read_again(ftgpt, mix,
     run = ft.RunDir(texts / "run")
     first = ["launch.nproc=1", "train.steps=64", "optim.lr=0.01", "spike.rewind=8", BLOCKING]
     first += ["spike.skip_ahead=0", "checkpoint.every=10", "checkpoint.memory_every=0"]
+    first += ["data.mix.c.weight=0.5"]  # so small that its drop does not reset the detector
     ftgpt("train", *mix, *first, "eval.every=0", f"run.dir={run.path}")
 
     # The rollback goes back to before step 65, from which c was dropped.
@@ -99,7 +100,7 @@ def test_a_spike_names_its_source_and_a_dropped_source_is_read_again(ftgpt, mix,
     assert run.events("rollback")[0]["step"] < 64
     assert "[source a]" in (run.path / "spikes/0001.txt").read_text()
     steps = run.steps()
-    assert sequences(steps[64])["c"] == sequences(steps[70])["c"] == 128
+    assert sequences(steps[64])["c"] == sequences(steps[70])["c"] == 38
     assert sum(sequences(steps[70]).values()) * SEQUENCE == steps[70]["tokens"]
 
     # Without c's tokens the run goes on, but its earlier steps cannot be made again.
@@ -107,8 +108,20 @@ def test_a_spike_names_its_source_and_a_dropped_source_is_read_again(ftgpt, mix,
     ftgpt("resume", run.path, "train.steps=71")
     assert "data.mix.c.path=PATH" in ftgpt("replay", run.path, status=2)
     moved = write_text(texts / "moved.txt", words=1100, seed=2)
-    found = [f"data.mix.c.path={moved}", "data.mix.c.weight=0"]
-    assert "so did the final state" in ftgpt("replay", run.path, *found)
+    again = ["--into", texts / "again", "--nproc", 1, f"data.mix.c.path={moved}"]
+    assert "matches" in ftgpt("replay", run.path, *again)
+
+
+@pytest.mark.job
+def test_a_phase_with_harder_data_is_no_spike(ftgpt, mix, texts):
+    (texts / "easy.txt").write_text("ab" * 2000)
+    only_easy = [*source(texts, "easy", 1), *(f"data.mix.{name}.weight=0" for name in "abc")]
+    settings = ["launch.nproc=1", "train.steps=70", "optim.lr=0.02", "eval.every=0"]
+    phases = "data.phases=[{step: 60, weights: {easy: 0, a: 1}}]"
+    ftgpt("train", *mix, *only_easy, *settings, phases, f"run.dir={texts / 'run'}")
+    run = ft.RunDir(texts / "run")
+    assert min(run.steps()[step]["loss"] for step in (60, 61, 62)) > run.steps()[59]["loss"] + 2
+    assert not run.events("spike")
 
 
 @pytest.mark.job

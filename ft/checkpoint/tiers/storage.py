@@ -99,6 +99,10 @@ class Storage:
                     f"{self.root} is another run's (see {_OWNER}); set another checkpoint.dir"
                 ) from None
 
+    def release(self) -> None:
+        """Undo `claim`."""
+        self._backend.delete(_OWNER)
+
     # Reading
 
     def entries(self) -> list[Entry]:
