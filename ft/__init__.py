@@ -14,78 +14,28 @@ spike           undoing a loss spike, and catching a rank that miscalculates
 records         what a run keeps in its folder
 testing         injected faults, and chaos trials
 goodput         what failures cost
+
+The exported names are in `exports`, which is imported on first use. It imports torch, which takes
+seconds, and a command that only reads a run's logs should not wait for that.
 """
 
-from ft import console, harness, launcher, pulse
-from ft.checkpoint import (
-    Checkpoint,
-    CheckpointConfig,
-    Checkpointer,
-    Parts,
-    Weights,
-    find_checkpoint,
-)
-from ft.entry import run
-from ft.errors import Exit, Fatal, InputError
-from ft.launcher import LaunchConfig, launch
-from ft.launcher.stop import StopRequest
-from ft.optim.optimizer import Optimizer
-from ft.optim.schedule import OptimConfig, learning_rate
-from ft.parallel.elastic import ElasticConfig
-from ft.parallel.group import Group
-from ft.parallel.ordered_reduce import Gradients
-from ft.parallel.rng import seed_all
-from ft.parallel.sharding import ParallelConfig, inference, initialise, shard
-from ft.records.generations import Generation
-from ft.records.provenance import Code
-from ft.records.run_dir import RunDir
-from ft.records.wandb_mirror import WandbConfig
-from ft.session import Session
-from ft.spike import AuditConfig, Guard, SpikeConfig
-from ft.step import Step
-from ft.testing.inject import Fault, Injector
-from ft.watchdog import Stragglers, WatchdogConfig
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "AuditConfig",
-    "Checkpoint",
-    "CheckpointConfig",
-    "Checkpointer",
-    "Code",
-    "ElasticConfig",
-    "Exit",
-    "Fatal",
-    "Fault",
-    "Generation",
-    "Gradients",
-    "Group",
-    "Guard",
-    "Injector",
-    "InputError",
-    "LaunchConfig",
-    "OptimConfig",
-    "Optimizer",
-    "ParallelConfig",
-    "Parts",
-    "RunDir",
-    "Session",
-    "SpikeConfig",
-    "Step",
-    "StopRequest",
-    "Stragglers",
-    "WandbConfig",
-    "WatchdogConfig",
-    "Weights",
-    "console",
-    "find_checkpoint",
-    "harness",
-    "inference",
-    "initialise",
-    "launch",
-    "launcher",
-    "learning_rate",
-    "pulse",
-    "run",
-    "seed_all",
-    "shard",
-]
+if TYPE_CHECKING:
+    from ft.exports import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Python calls this for a name that the package does not have yet (PEP 562)."""
+        if name.isidentifier() and importlib.util.find_spec(f"ft.{name}"):
+            return importlib.import_module(f"ft.{name}")
+        exports = importlib.import_module("ft.exports")
+        if name != "__all__" and name not in exports.__all__:
+            raise AttributeError(f"module 'ft' has no attribute {name!r}")
+        globals()[name] = getattr(exports, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*importlib.import_module("ft.exports").__all__, *globals()})

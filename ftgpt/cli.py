@@ -9,6 +9,8 @@ import signal
 import sys
 from types import ModuleType
 
+from ft.errors import Exit, Fatal
+
 # Each command's line in the help text.
 COMMANDS = {
     "train": "train or resume a run; takes Hydra overrides",
@@ -23,7 +25,7 @@ COMMANDS = {
     "export": "write a run's model and tokenizer for `transformers`",
     "replay": "repeat a run's steps, and check that the bits are the same",
     "chaos": "train under random faults, and compare with an undisturbed run",
-    "report": "show where a run's time went, and write a page about it",
+    "report": "show where a run's time went, and write a page with its curves",
     "plan": "work out checkpoint intervals and goodput for a cluster",
     "store": "serve a launch.endpoint, the rendezvous store for large jobs",
 }
@@ -31,14 +33,13 @@ COMMANDS = {
 _MODULES = {"train": "train", "eval": "ftgpt.commands.evaluate"}
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
-_EXIT_STOPPED = 75  # the value of ft.Exit.STOPPED; importing ft here would import torch
 
 
 def main() -> int:
     name = sys.argv[1] if len(sys.argv) > 1 else ""
     if name in COMMANDS:
         sys.argv[:2] = [f"ftgpt {name}"]  # argparse shows this as the program's name
-        return _import_command(name).main()
+        return _run(_import_command(name))
     if name in ("-h", "--help"):
         print(_usage())
         return 0
@@ -46,6 +47,17 @@ def main() -> int:
         print(f"error: unknown command {name}", file=sys.stderr)
     print(_usage(), file=sys.stderr)
     return 2
+
+
+def _run(command: ModuleType) -> int:
+    """Call a command's `main`, and turn an expected error into a line on stderr and a status."""
+    try:
+        return command.main()
+    except (Fatal, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.status if isinstance(error, Fatal) else Exit.GAVE_UP
+    except KeyboardInterrupt:
+        return Exit.STOPPED
 
 
 def _import_command(name: str) -> ModuleType:
@@ -56,7 +68,7 @@ def _import_command(name: str) -> ModuleType:
     """
     previous_handlers = {}
     for number in _STOP_SIGNALS:
-        previous_handlers[number] = signal.signal(number, lambda *_: os._exit(_EXIT_STOPPED))
+        previous_handlers[number] = signal.signal(number, lambda *_: os._exit(Exit.STOPPED))
     module = importlib.import_module(_MODULES.get(name, f"ftgpt.commands.{name}"))
     for number, handler in previous_handlers.items():
         signal.signal(number, handler)
