@@ -7,11 +7,17 @@ import fcntl
 import json
 import math
 import os
+import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
+
 Row = dict[str, Any]
+
+_DECODER = msgspec.json.Decoder()  # several times as fast as `json`, and as exact
 
 LOCK_TIMEOUT_S = 1.0
 # The logs whose lock timed out last time. We still try those locks, but do not wait for them.
@@ -23,8 +29,8 @@ def append(path: Path, row: Row) -> None:
     line = json.dumps(as_stored(row)).encode() + b"\n"
     with path.open("a+b") as file:
         _lock(file)
-        size = os.fstat(file.fileno()).st_size
-        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+        end = os.fstat(file.fileno()).st_size
+        if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
             # The last writer was killed in mid-line. Start a new line, so that ours can be read.
             line = b"\n" + line
         file.write(line)
@@ -78,10 +84,13 @@ class Follower:
 
     def read(self) -> list[Row]:
         """Return the rows that were added since the last call."""
-        rows: list[Row] = []
+        return list(self.rows())
+
+    def rows(self) -> Iterator[Row]:
+        """Yield those rows one at a time, so that a long log need not fit in memory."""
         if not self._path.exists():
-            return rows
-        with self._path.open("rb") as file:
+            return
+        with self._path.open("rb", buffering=1 << 16) as file:
             if os.fstat(file.fileno()).st_size < self._offset:
                 self._offset = 0  # someone has deleted or emptied the log, and it has begun again
             file.seek(self._offset)
@@ -90,12 +99,14 @@ class Follower:
                     break  # the rest of this line may still be on its way
                 self._offset += len(line)
                 try:
-                    row = json.loads(line)
+                    row = _DECODER.decode(line)
                 except ValueError:
+                    row = _decode_leniently(line)
+                if not isinstance(row, dict):
                     continue
-                if isinstance(row, dict) and self._is_current(row.get("generation")):
-                    rows.append(row)
-        return rows
+                generation = row.get("generation")
+                if generation == self._newest_generation or self._is_current(generation):
+                    yield row
 
     def _is_current(self, generation: object) -> bool:
         if not isinstance(generation, int):
@@ -109,3 +120,22 @@ class Follower:
 def read(path: Path) -> list[Row]:
     """Return all the rows of a log, except those that a `Follower` skips."""
     return Follower(path).read()
+
+
+def _decode_leniently(line: bytes) -> Any:
+    """Decode what only Python's `json` writes, such as a lone surrogate. None if it is damaged."""
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
+
+
+def size(path: Path) -> int:
+    """Return a log's size in bytes, which is 0 before its first row."""
+    return path.stat().st_size if path.exists() else 0
+
+
+def has_number(row: Row, key: str) -> bool:
+    """Return whether the row has a number under `key`, and a finite float can hold it."""
+    value = row.get(key)
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max

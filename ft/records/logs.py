@@ -5,12 +5,14 @@ such as how long a step may take. A damaged row can still be valid JSON, so thes
 rows that a reader would trip over.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 from ft.records.jsonl import Row
 
+TIERS = ("memory", "peer", "disk")
+SOURCE_PREFIXES = ("tokens/", "val_loss/")  # a mixture logs these for each of its sources
+
 _NUMBER = (int, float)
-_TIERS = ("memory", "peer", "disk")
 # The fields that the program itself reads from an event, and their types.
 _NEEDED_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
     "start": {"world_size": int},
@@ -34,26 +36,34 @@ def is_usable_event(row: Row) -> bool:
     if not all(isinstance(row.get(field), kind) for field, kind in needed.items()):
         return False
     if name == "checkpoint":
-        return row["tier"] in _TIERS
+        return row["tier"] in TIERS
     if name == "restore":
-        return row.get("source", "disk") in _TIERS
+        return row.get("source", "disk") in TIERS
     return True
 
 
-def usable_metrics(rows: Sequence[Row]) -> list[Row]:
+def usable_metrics(rows: Iterable[Row]) -> list[Row]:
     """Return the rows of metrics that have a step, except any whose step is damaged."""
-    rows = [row for row in rows if isinstance(row.get("step"), int)]
-    damaged = {
-        index
-        for index in range(2, len(rows) - 1)
-        if _only_seems_to_go_back(*rows[index - 2 : index + 2])
-    }
-    return [row for index, row in enumerate(rows) if index not in damaged]
+    return list(iter_usable_metrics(rows))
+
+
+def iter_usable_metrics(rows: Iterable[Row]) -> Iterator[Row]:
+    """Yield the rows that `usable_metrics` returns. Each is held back until the next is read."""
+    earlier = before = row = None
+    for after in rows:
+        if not isinstance(after.get("step"), int):
+            continue
+        if row and not (earlier and before and _only_seems_to_go_back(earlier, before, row, after)):
+            yield row
+        earlier, before, row = before, row, after
+    if row:
+        yield row
 
 
 def _only_seems_to_go_back(earlier: Row, before: Row, row: Row, after: Row) -> bool:
     """Tell a damaged step from a rollback: after a rollback, the next row has the next step."""
+    if row["step"] > before["step"]:
+        return False
     logs_every_step = before["step"] == earlier["step"] + 1
-    goes_back = row["step"] <= before["step"]
     is_restart = row.get("generation") != before.get("generation")
-    return logs_every_step and goes_back and not is_restart and after["step"] > row["step"] + 1
+    return logs_every_step and not is_restart and after["step"] > row["step"] + 1
