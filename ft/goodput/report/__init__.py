@@ -1,9 +1,16 @@
-"""Shows where a run's wall time went. It reads only the logs, so it works for any training loop.
+"""Shows a run's curves, and where its wall time went. It reads only the logs, so any loop will do.
 
-history.py   Reads the metrics and the events into one list, and adds what the logs only imply.
-ledger.py    Assigns each second of that history to one use, such as useful steps or restart.
+A log may have millions of rows. Each is read once, and only a few numbers of it are kept.
+Nothing here imports torch, which would take longer than the rest of a report.
+
+steps.py     Reads the metrics into arrays, and thins each metric to the points that a chart shows.
+history.py   Reads the events that matter, and adds what the logs only imply.
+ledger.py    Assigns each second of the run to one use, such as useful steps or restart.
 summary.py   Formats the result as a few lines of text.
-page.py      Formats it as an HTML page with charts. `page.html` is the template.
+charts.py    Lays out the charts of metrics by step, for one run or for two.
+timeline.py  Lays out the chart of the job and its nodes over time.
+page.py      Fills the HTML pages in templates/.
+units.py     Formats times.
 """
 
 __all__: list[str] = []

@@ -1,102 +1,153 @@
-"""Reads a run's metrics and events into one list by time, and adds what the logs only imply.
+"""Reads what a report needs of a run's logs, and adds what they only imply."""
 
-A row of metrics becomes an event named `step`. It needs only `time` and `step`, because a user's
-own loop may log any metrics that it likes.
-"""
-
+import collections
 import math
+from dataclasses import dataclass
+from typing import Any, Self
 
-from ft.records import jsonl, logs
+import numpy as np
+
+from ft.goodput.report.steps import Indices, Steps
+from ft.records import incidents, jsonl, logs
+from ft.records.jsonl import Row
+from ft.records.jsonl import has_number as has_number
 from ft.records.run_dir import RunDir
 
 RESTORES = ("initialise", "restore")  # the events after which a group is ready to train
 FAULTS = ("failure", "hang")
 
-# The metrics that the report uses. Others are dropped, as their names could clash with an event's.
-_METRICS = ("time", "step", "generation", "last_step", "stall_s", "eval_s", "loss", "val_loss")
+# Every event of these kinds is kept. Checkpoints and audits can come at every step, and are not.
+_RARE_EVENTS = {
+    *("launch", "start", "regroup", "finish", "held", "released", "sample", "branch"),
+    *RESTORES,
+    *incidents.TEMPLATES,
+}
+_SAVES_KEPT = 1000  # the newest of each tier, from which the planner takes its costs
 
 
-def read(run: RunDir) -> list[jsonl.Row]:
-    """Return the run's steps and events, oldest first. Each step has a flag `kept`."""
-    run.environment()  # refuses a folder that is not a run's
-    steps = [_as_event(metrics) for metrics in logs.usable_metrics(jsonl.read(run.metrics_file))]
-    rows = [row for row in steps + jsonl.read(run.events_file) if _is_usable(row)]
-    rows.sort(key=lambda row: row["time"])
-    rows = _with_initialise_events(rows)
-    rows += _unlogged_crashes(rows)
-    rows.sort(key=lambda row: row["time"])
-    _mark_kept_steps(rows)
-    return rows
+@dataclass
+class History:
+    """A run's steps and events.
+
+    Args:
+        parent: For a branch, the `folder` of the run that it comes from, and the `step`.
+        steps: Every step, including those that a branch has inherited.
+        timed_rows: The rows of `steps` that took this run's time, oldest first.
+        events: The events that the report uses, oldest first.
+        audits: How many audits have passed.
+        last_audit: The step of the newest one.
+    """
+
+    parent: dict[str, Any] | None
+    steps: Steps
+    timed_rows: Indices
+    events: list[Row]
+    audits: int = 0
+    last_audit: int | None = None
+
+    @classmethod
+    def read(cls, run: RunDir) -> Self:
+        parent = run.environment().get("parent")  # this refuses a folder that is not a run's
+        history = cls(parent, Steps.read(run), np.empty(0, np.intp), [])
+        history._read_events(run)
+        history._find_timed_rows()
+        history.events += history._unlogged_initialises() + _unlogged_crashes(history.events)
+        history.events.sort(key=lambda row: row["time"])
+        history._drop_steps_after_last_restore()
+        return history
+
+    def named(self, *names: str) -> list[Row]:
+        return [row for row in self.events if row["event"] in names]
+
+    def _read_events(self, run: RunDir) -> None:
+        final_steps = set(self.steps.step[self.steps.step == self.steps.last_step].tolist())
+        saves = {tier: collections.deque[Row](maxlen=_SAVES_KEPT) for tier in logs.TIERS}
+        for row in jsonl.Follower(run.events_file).rows():
+            name = row.get("event")
+            if name == "checkpoint":
+                tier = row.get("tier")
+                if tier == "disk" and _is_usable(row) and row["step"] in final_steps:
+                    self.events.append(row)  # the ledger needs each save of a last step
+                elif tier in logs.TIERS:
+                    saves[tier].append(row)
+            elif name == "audit":
+                self.audits += 1
+                self.last_audit = row.get("step")
+            elif isinstance(name, str) and name in _RARE_EVENTS and _is_usable(row):
+                self.events.append(_with_ranks_by_node(row) if name == "start" else row)
+        self.events += [row for rows in saves.values() for row in rows if _is_usable(row)]
+        self.events.sort(key=lambda row: row["time"])
+
+    def _find_timed_rows(self) -> None:
+        is_own = ~np.isnan(self.steps.time)
+        if branches := self.named("branch"):
+            is_own &= self.steps.time > branches[-1]["time"]
+        elif self.parent:  # the events are lost
+            is_own &= self.steps.step > self.parent["step"]
+        rows = np.flatnonzero(is_own)
+        self.timed_rows = rows[np.argsort(self.steps.time[rows], kind="stable")]
+
+    def _unlogged_initialises(self) -> list[Row]:
+        """Return an `initialise` event for each group that made step 1 and did not log one.
+
+        A loop without `ft.Session` may not log it. Without it, the start-up would never end.
+        """
+        times = self.steps.time[self.timed_rows]
+        events = self.named("start", *RESTORES)
+        ends = [row["time"] for row in events[1:]] + [math.inf]
+        added = []
+        for row, end in zip(events, ends, strict=False):
+            first = np.searchsorted(times, row["time"])
+            if row["event"] != "start" or first == len(times) or times[first] >= end:
+                continue
+            if self.steps.step[self.timed_rows[first]] == 1:
+                just_before = math.nextafter(times[first], -math.inf)
+                added.append({"event": "initialise", "step": 0, "time": just_before})
+        return added
+
+    def _drop_steps_after_last_restore(self) -> None:
+        """If the run has gone back and made no step since, no row shows that yet."""
+        restores = self.named(*RESTORES)
+        if restores and len(self.steps.time) and restores[-1]["time"] > self.steps.time[-1]:
+            self.steps.kept &= self.steps.step <= restores[-1]["step"]
 
 
-def is_failed_audit(row: jsonl.Row) -> bool:
-    """Return whether the row is an audit's finding, and not that of a spike's triage."""
-    return row["event"] == "corruption" and "cause" in row
-
-
-def has_number(row: jsonl.Row, key: str) -> bool:
-    """Return whether the row has a finite number under `key`."""
-    value = row.get(key)
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _as_event(metrics: jsonl.Row) -> jsonl.Row:
-    return {"event": "step"} | {key: metrics[key] for key in _METRICS if has_number(metrics, key)}
-
-
-def _is_usable(row: jsonl.Row) -> bool:
-    """Return whether a row has the fields that we need, with the right types.
+def _is_usable(row: Row) -> bool:
+    """Return whether an event has the fields that we need, with the right types.
 
     Users may log rows of their own, and a half-written row may happen to be valid JSON.
     """
-    if not isinstance(row.get("event"), str) or not isinstance(row.get("workers", []), list):
-        return False
     numbers = ["time"]
-    if row["event"] in ("step", *RESTORES):
+    if row["event"] in ("checkpoint", *RESTORES):
         numbers.append("step")
-    numbers += [key for key in ("began", "stall_s", "eval_s", "last_step") if key in row]
-    return all(has_number(row, key) for key in numbers)
+    if "began" in row:
+        numbers.append("began")
+    has_numbers = all(has_number(row, key) for key in numbers)
+    return has_numbers and isinstance(row.get("workers", []), list)
 
 
-def _with_initialise_events(rows: list[jsonl.Row]) -> list[jsonl.Row]:
-    """Insert an `initialise` event before a group's step 1, if the loop did not log one.
-
-    A loop that does not use `ft.Session` may not log it. Without it, the start-up would never end.
-    """
-    completed = []
-    is_starting = False
-    for row in rows:
-        if is_starting and row["event"] == "step" and row["step"] == 1:
-            completed.append({"event": "initialise", "step": 0, "time": row["time"]})
-        if row["event"] in ("start", "step", *RESTORES):
-            is_starting = row["event"] == "start"
-        completed.append(row)
-    return completed
+def _with_ranks_by_node(start: Row) -> Row:
+    """Replace the list of workers, which is long in a large job, with a count for each node."""
+    workers = [worker for worker in start.pop("workers", []) if isinstance(worker, dict)]
+    return start | {"ranks": collections.Counter(str(worker.get("node")) for worker in workers)}
 
 
-def _unlogged_crashes(rows: list[jsonl.Row]) -> list[jsonl.Row]:
+def _unlogged_crashes(events: list[Row]) -> list[Row]:
     """Return a `crash` event for each group that never logged its end before the next one started.
 
     That happens when the whole job is killed, and at every failure under torchrun.
     """
     crashes = []
     is_running = False
-    for row in rows:
+    for row in events:
         if row["event"] == "start":
             if is_running:
                 crashes.append({"event": "crash", "time": row["time"]})
             is_running = True
-        elif row["event"] in ("stop", "regroup", "finish", *FAULTS) or is_failed_audit(row):
+        elif ends_a_group(row):
             is_running = False
     return crashes
 
 
-def _mark_kept_steps(rows: list[jsonl.Row]) -> None:
-    """Set `kept` on each step. It is False if the run later went back to before that step."""
-    first_undone = math.inf
-    for row in reversed(rows):
-        if row["event"] == "step":
-            row["kept"] = row["step"] < first_undone
-            first_undone = min(first_undone, row["step"])
-        elif row["event"] in RESTORES:
-            first_undone = min(first_undone, row["step"] + 1)
+def ends_a_group(row: Row) -> bool:
+    return row["event"] in ("stop", "regroup", "finish", *FAULTS) or incidents.is_failed_audit(row)

@@ -2,15 +2,18 @@
 
 import html.parser
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import ROOT
 
 import ft
 from ft.goodput.planner.scenario import measure
 from ft.goodput.report import page
 from ft.goodput.report.ledger import Ledger, Use
+from ft.goodput.report.steps import Steps
 
 HOSTILE = '</title></svg><script>alert("{{ 7*7 }}")</script><img src=x onerror=alert(1)> {0}'
 
@@ -41,10 +44,10 @@ def log_rows(node="a", cause="died"):
     }
 
 
-def write(folder, rows):
+def write(folder, rows, config=None, **environment):
     """Make a run folder. Rows with an `event` go into its events, and the others are metrics."""
     run = ft.RunDir(folder)
-    run.create({}, {})
+    run.create(config or {}, environment)
     timed = [{"time": time, **row} for time, row in rows.items()]
     events = [row for row in timed if "event" in row]
     metrics = [{"loss": 3.0, "last_step": 4, **row} for row in timed if "event" not in row]
@@ -105,7 +108,71 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
     run = write(tmp_path, {n: {"step": n, "loss": 9 if n == 7777 else 1} for n in range(1, 20001)})
     text = page.render(run, Ledger.of(run))
     assert len(text) < 40_000
-    assert ",30.0 " in text  # the top of the chart
+    assert ",30 " in text  # the top of the chart
+
+
+@given(st.lists(st.integers(1, 9), max_size=12))
+def test_the_steps_that_are_kept_are_those_that_the_run_folder_gives(tmp_path_factory, numbers):
+    rows = {time: {"step": step} for time, step in enumerate(numbers)}
+    run = write(tmp_path_factory.mktemp("run"), rows)
+    assert list(Steps.read(run).kept_rows(run)) == list(run.steps().values())
+
+
+ODD_VALUES = st.none() | st.floats() | st.integers() | st.just(10**400) | st.text(max_size=3)
+NAMES = ["time", "step", "last_step", "loss", "val_loss", "stall_s", "eval_s", "a/b", "event"]
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(NAMES), ODD_VALUES), max_size=4))
+def test_any_values_in_the_metrics_give_a_page(tmp_path_factory, odd_rows):
+    run = write(tmp_path_factory.mktemp("run"), log_rows())
+    with run.metrics_file.open("a") as log:
+        for step, row in enumerate(odd_rows, start=5):
+            print(json.dumps({"time": 140, "step": step} | row), file=log)
+    assert page.render(run, Ledger.of(run)).rstrip().endswith("</html>")
+
+
+def test_the_page_has_each_metric_and_the_settings_and_caps_a_family(tmp_path):
+    tokens = {f"tokens/s{number}": number for number in range(30)}
+    losses = {f"val_loss/s{number}": -number for number in range(30)}
+    own = {"grad_norm": 1, "lr": 0.1, "tokens_per_s": 9, "z_loss": 0.5, "note": "text"}
+    rows = {step: {"step": step, **own, **tokens, **losses} for step in (1, 2, 3)}
+    run = write(tmp_path, rows, {"optim": {"lr": 0.125}})
+    ft.Generation.claim(run).record(kind="settings", step=3, settings={"optim.lr": 0.25})
+    text = page.render(run, Ledger.of(run))
+    assert re.findall('aria-label="(.*), by step"', text) == [
+        *("Loss", "Gradient norm", "Learning rate", "Tokens a second"),
+        *("Validation loss by source", "Tokens by source", "z_loss"),
+    ]
+    for family in "tokens", "val_loss":
+        assert re.findall(rf"<title>{family}/s(\d+)", text) == ["29", "28", "27", "26", "25"]
+    assert "<td>3<td>optim.lr<td>0.125 → 0.25" in text
+
+    run.config_file.write_text("edited: true")
+    assert "config.yaml was edited" in page.render(run, Ledger.of(run))
+
+
+def test_a_branch_has_its_parents_curve_but_not_its_time(tmp_path, ftgpt):
+    rows = {
+        1: {"step": 1, "loss": 9},
+        2: {"step": 2},
+        50: {"event": "branch", "step": 2, "parent": "runs/trunk"},
+        51: {"event": "checkpoint", "step": 2, "tier": "disk"},
+        101: {"event": "launch", "began": 100},
+        102: {"event": "restore", "step": 2, "source": "disk"},
+        108: {"step": 3},
+    }
+    run = write(tmp_path, rows, parent={"run_id": "x", "folder": "runs/trunk", "step": 2})
+    ledger = Ledger.of(run)
+    assert (ledger.wall_s, ledger.goodput) == (8, 6 / 8)
+    assert list(ledger.history.steps.curves["loss"].values) == [9, 3, 3]
+    assert "branch of runs/trunk at step 2" in ftgpt("report", tmp_path)
+
+
+def test_no_colour_has_two_meanings():
+    templates = ROOT / "ft/goodput/report/templates"
+    text = "".join(file.read_text() for file in templates.iterdir())
+    colours = re.findall(r"--c: (#\w+)", text)
+    assert len(set(colours)) == len(colours) == len(Use) + len(["trouble", "run A", "run B"])
 
 
 def test_a_folder_that_is_no_run_and_an_unwritable_page_are_refused(tmp_path, ftgpt):
