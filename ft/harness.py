@@ -19,6 +19,7 @@ from safetensors.torch import load
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.tiers.storage import Storage
 from ft.records import jsonl
+from ft.records.logs import SOURCE_PREFIXES
 from ft.records.run_dir import RunDir
 
 __all__ = ["Job", "final_state", "first_difference"]
@@ -182,6 +183,8 @@ def final_state(run_dir: Path) -> dict[str, torch.Tensor]:
 
 def is_measurement(name: str) -> bool:
     """Return whether a metric measures the clock, the memory or the group, and not the training."""
+    if name.startswith(SOURCE_PREFIXES):  # the rest is a source's name, which may end like a unit
+        return False
     return name in NEVER_COMPARED or name.endswith(UNIT_SUFFIXES)
 
 

@@ -32,6 +32,10 @@ def test_a_metric_that_only_one_run_logs_can_be_found(tmp_path):
     assert missing == "step 3: val_loss is logged by only one of them"
 
 
+def test_a_source_whose_name_ends_like_a_unit_is_compared():
+    assert metric_difference({"tokens/prime_time": 1}, {"tokens/prime_time": 2})
+
+
 def test_a_metric_that_is_nan_in_both_rows_is_equal():
     assert metric_difference(ROW | {"ema": math.nan}, ROW | {"ema": float("nan")}) is None
     assert metric_difference(ROW, ROW | {"ema": math.nan}) == "ema is nan, not 0.5"
