@@ -115,7 +115,7 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
 
 def _fingerprints(run: RunDir) -> dict[str, str]:
     """Return the fingerprint of the corpus, or of each source of a mixture."""
-    file = run.path / "sources.json"
+    file = run.sources_file
     if not file.exists():
         fingerprint = run.environment().get("data", {}).get("fingerprint")
         return {"the tokens' fingerprint": fingerprint}
