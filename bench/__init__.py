@@ -15,6 +15,7 @@ Each of these is a command of its own, `python -m bench.NAME`:
     recovery    how long hangs and lost nodes stop a run
     spikes      what the spike guard does to real runs
     planner     the goodput planner's forecast against a real run
+    age         what `ftgpt report` and `ftgpt status` cost on a run of a million steps
     preparation the time and memory that preparing a corpus takes
     published   our logits against those of `transformers`
     bigram      the validation loss that a trained model has to beat

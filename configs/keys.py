@@ -8,7 +8,7 @@ from typing import Any
 
 from configs.schema import Config, defaults_for
 from data.config import Phase, SourceConfig
-from ft.run_spec import flatten as flatten
+from ft.records.settings import flatten as flatten
 
 
 class Kind(Enum):

@@ -21,6 +21,7 @@ from ft.parallel.sharding import ParallelConfig
 from ft.records.decisions import Settings
 from ft.records.provenance import Code
 from ft.records.run_dir import RunDir
+from ft.records.settings import flatten
 from ft.records.wandb_mirror import WandbConfig
 from ft.spike import AuditConfig, SpikeConfig
 from ft.testing.inject import Fault
@@ -183,17 +184,6 @@ class RunSpec:
 
     def call_train(self, session: "Session") -> None:
         self.train(session)
-
-
-def flatten(config: dict[str, Any]) -> Settings:
-    """Turn nested dicts into one dict with dotted keys."""
-    flat: Settings = {}
-    for name, value in config.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}
-        else:
-            flat[name] = value
-    return flat
 
 
 def _survives_json(value: Any) -> bool:

@@ -26,7 +26,7 @@ from ft.launcher import stop
 
 # torch imports the last two only when it makes an optimizer, or turns on deterministic kernels.
 # Each new worker would then have to import them.
-PRELOAD = ("ft", "torch._dynamo", "torch._inductor.config")
+PRELOAD = ("ft.exports", "torch._dynamo", "torch._inductor.config")
 
 _servers: set[psutil.Process] = set()  # every fork server that this process has started
 
