@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import ft
 import train
-from ft import branch, harness
+from ft import branch
 from ftgpt import preflight, resume
+from ftgpt.comparison import results
 
 # The original may have run on a cluster, and the copy on this machine, unless overrides say more.
 _OWN_LAUNCH = [
@@ -13,12 +14,12 @@ _OWN_LAUNCH = [
     "launch.nproc=null",
     "launch.endpoint=null",
     "launch.time_limit=null",
-    "wandb.mode=offline",
+    "wandb.mode=disabled",
 ]
 
 
 def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Exit:
-    """Make the copy, or go on with it. Raises Fatal if it does not end as the original did."""
+    """Make the copy, or go on with it. The status is 1 if it does not end as the original did."""
     overrides = [*_OWN_LAUNCH, *overrides]
     cfg = resume.with_overrides(original, overrides)
     preflight.check_fixed_keys(cfg, original)
@@ -31,11 +32,18 @@ def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Ex
     if status != ft.Exit.FINISHED:
         return status
 
-    difference, compared = _compare(original, copy)
-    if difference:
-        raise ft.Fatal(f"{copy.path} differs from {original.path} at {difference}")
-    print(f"{copy.path} matches {original.path} in {compared}")
-    return status
+    return _compare(original, copy)
+
+
+def _compare(original: ft.RunDir, copy: ft.RunDir) -> ft.Exit:
+    theirs = results.Run(str(original.path))
+    # Validation losses may be on other sequences, as `eval.sequences` is operational.
+    result = results.compare(theirs, results.Run(str(copy.path)), ignored_prefixes=("val_loss",))
+    print(f"A is {original.path}, and B is {copy.path}.", *result.lines, sep="\n")
+    # The copy trains to the end, and the original may not have come so far.
+    agrees_so_far = not theirs.is_finished and theirs.step > 0 and result.first_step is None
+    is_reproduced = result.verdict is results.Verdict.EQUAL or agrees_so_far
+    return ft.Exit.FINISHED if is_reproduced else ft.Exit.GAVE_UP
 
 
 def _is_copy_of(original: ft.RunDir, copy: ft.RunDir) -> bool:
@@ -43,7 +51,3 @@ def _is_copy_of(original: ft.RunDir, copy: ft.RunDir) -> bool:
         return False
     parent = copy.environment().get("parent", {})
     return (parent.get("run_id"), parent.get("step")) == (original.environment()["run_id"], 0)
-
-
-def _compare(original: ft.RunDir, copy: ft.RunDir) -> tuple[str | None, str]:
-    return harness.first_difference(original.path, copy.path), "all"

@@ -12,8 +12,9 @@ from ftgpt import command_line, corpora, run_settings, source_records, startup
 
 def start(run: ft.RunDir, overrides: Sequence[str], train: startup.Train) -> ft.Exit:
     """Train the run on this node's ranks, until it ends or stops."""
-    last_used = with_overrides(run, ()).data
-    return startup.start(config_for(run, overrides), train, last_used)
+    in_force = with_overrides(run, ())
+    cfg = config_for(run, overrides) if overrides else in_force
+    return startup.start(cfg, train, in_force.data)
 
 
 def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora.Data]:

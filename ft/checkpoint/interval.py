@@ -66,7 +66,7 @@ def history(events: Sequence[jsonl.Row], tier: str) -> tuple[float, int]:
     """
     uptime_s = 0.0
     failures = 0
-    last_time = 0.0
+    last_time = math.inf  # no time counts before the first start, such as a branch's first save
     running = False
     recovering = False
     for event in events:

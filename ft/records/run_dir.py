@@ -152,7 +152,7 @@ class RunDir:
     def _read(self, file: Path, *required: str) -> dict[str, Any]:
         """Read a JSON or YAML file that holds a mapping with the `required` keys."""
         try:
-            parse = json.loads if file.suffix == ".json" else yaml.safe_load
+            parse = json.loads if file.suffix == ".json" else _load_yaml
             record = parse(file.read_bytes())
             if not isinstance(record, dict) or not all(key in record for key in required):
                 raise ValueError("it is not what ftgpt wrote")
@@ -231,6 +231,11 @@ class RunDir:
         """Return the events that have one of these names, oldest first."""
         rows = [row for row in jsonl.read(self.events_file) if row.get("event") in names]
         return [row for row in rows if logs.is_usable_event(row)]
+
+
+def _load_yaml(content: bytes) -> Any:
+    """`yaml.safe_load`, but in C. Every restart reads the config, and a mixture's may be large."""
+    return yaml.load(content, yaml.CSafeLoader)
 
 
 def _size(file: Path) -> int:

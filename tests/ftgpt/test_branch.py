@@ -76,7 +76,7 @@ def test_branches_follow_their_parent_until_they_are_changed(ftgpt, parent, tmp_
     ftgpt("branch", parent.path, same.path, "--step", 4)
     ftgpt("branch", parent.path, cooldown.path, "--step", 4, "--checkpoint-dir", tmp_path / "saves")
     assert "is a run's folder" in ftgpt("train", "--config-dir", parent.path, status=2)
-    assert "matches" in ftgpt("replay", parent.path, "--into", again.path, "--nproc", 2)
+    assert "The runs are equal" in ftgpt("replay", parent.path, "--into", again.path, "--nproc", 2)
     parent_id = parent.environment()["run_id"]
     kept = ft.RunDir(parent.path.rename(tmp_path / "elsewhere"))
 

@@ -109,7 +109,7 @@ def test_a_spike_names_its_source_and_a_dropped_source_is_read_again(ftgpt, mix,
     assert "data.mix.c.path=PATH" in ftgpt("replay", run.path, status=2)
     moved = write_text(texts / "moved.txt", words=1100, seed=2)
     again = ["--into", texts / "again", "--nproc", 1, f"data.mix.c.path={moved}"]
-    assert "matches" in ftgpt("replay", run.path, *again)
+    assert "The runs are equal" in ftgpt("replay", run.path, *again)
 
 
 @pytest.mark.job
