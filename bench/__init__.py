@@ -16,6 +16,9 @@ Each of these is a command of its own, `python -m bench.NAME`:
     spikes      what the spike guard does to real runs
     planner     the goodput planner's forecast against a real run
     age         what `ftgpt report` and `ftgpt status` cost on a run of a million steps
+    aged        how long a recovery takes in such a run
+    mixture     what reading a mixture's batch costs
+    optimizers  AdamW and Muon, tuned alike
     preparation the time and memory that preparing a corpus takes
     published   our logits against those of `transformers`
     bigram      the validation loss that a trained model has to beat

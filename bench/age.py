@@ -33,10 +33,14 @@ def write_run(folder: Path, steps: int, restarts: int, sources: int = 0) -> RunD
     run = RunDir(folder)
     folder.mkdir(parents=True)
     run.create({"seed": 0, "train": {"steps": steps + 1}}, {})
+    write_logs(run, steps, restarts, sources)
+    return run
+
+
+def write_logs(run: RunDir, steps: int, restarts: int, sources: int = 0) -> None:
     with run.metrics_file.open("w") as metrics, run.events_file.open("w") as events:
         for row in _rows(steps, restarts, sources):
             print(json.dumps(row), file=events if "event" in row else metrics)
-    return run
 
 
 def _rows(steps: int, restarts: int, sources: int) -> Iterator[Row]:

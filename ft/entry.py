@@ -128,6 +128,7 @@ def start(spec: RunSpec) -> Exit:
     with contextlib.ExitStack() as stack:
         if keeps_folder:
             stack.enter_context(run.lock(shared=spec.launch.node_range()[1] > 1))
+            run.update_index()  # if an old run has none, read its log now, with no watchdog
             stack.enter_context(console.show(run))
             if warning := unused_gpus_warning(spec.device):
                 run.warn(warning)
@@ -203,8 +204,8 @@ def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:
         deadline=deadline,
     )
     # Ranks free their own node's RAM, but this node may not have been in the last group.
-    disk_saves = run.disk_saves()
-    newest_step_is_stored = bool(disk_saves) and disk_saves[-1]["step"] == run.saved_step()
+    last_save = run.last_disk_save()
+    newest_step_is_stored = last_save is not None and last_save["step"] == run.saved_step()
     if status == Exit.FINISHED or newest_step_is_stored:
         Memory(spec.checkpoint, run).remove()
     return status
@@ -218,7 +219,7 @@ def _work_under_torchrun(spec: RunSpec, run: RunDir, rank: int, deadline: float)
 
 
 def _tidy_finished_run(spec: RunSpec, run: RunDir) -> None:
-    finish = run.events("finish")[-1]
+    finish = run.key_events("finish")[-1]
     print(f"{run.path} already finished at step {finish['step']}, digest {finish['digest']}")
     Memory(spec.checkpoint, run).remove()  # this node may have been down when the run ended
     wandb_mirror.catch_up(spec.wandb, run)

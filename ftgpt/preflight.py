@@ -40,7 +40,7 @@ def is_finished(config: Config, run: RunDir) -> bool:
     step = run.saved_step()
     logged_steps_done = step
     if config.elastic.batch == "per_rank":
-        tokens = run.steps().get(step, {}).get("tokens", 0)
+        tokens = run.steps(since=step).get(step, {}).get("tokens", 0)
         logged_steps_done = tokens // (config.train.global_batch * config.model.block_size)
     if config.train.steps > logged_steps_done:
         return False
@@ -48,7 +48,7 @@ def is_finished(config: Config, run: RunDir) -> bool:
     decisions = DecisionLog.read(run)
     storage = Storage.of(config.checkpoint, run)
     entry = next((entry for entry in storage.survey(run, decisions) if entry.step == step), None)
-    last_event = (run.events("start", "finish") or [{}])[-1]
+    last_event = (run.key_events("start", "finish") or [{}])[-1]
     has_logged_finish = "digest" in last_event and last_event.get("step") == step
     if entry is None:
         # If two events agree on the last step, the user has moved its checkpoint away.

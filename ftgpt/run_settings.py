@@ -57,7 +57,7 @@ def in_force(run: RunDir, first: Config, step: float, sources: Collection[str | 
     config.run.dir = str(run.path)
     if launch := run.last_launch():
         _resolve_paths(config, Path(launch["working_directory"]))
-    elif run.disk_saves():  # an older run has no such record, but its events tell this one key
+    elif run.last_disk_save():  # an older run has no such record, but its events tell this one key
         is_inside = Storage.last_used_by(run).root == str((run.path / "checkpoints").absolute())
         config.checkpoint.dir = None if is_inside else Storage.last_used_by(run).root
     return config

@@ -39,7 +39,7 @@ from ft.checkpoint.tiers.peer import Peers
 from ft.checkpoint.tiers.tier import Outcome, Tier, flatten_votes, unflatten_votes
 from ft.errors import Exit, Fatal
 from ft.parallel.group import Group
-from ft.records import jsonl
+from ft.records import key_events
 from ft.records.generations import Generation
 from ft.testing.inject import Injector, never_saving
 from ft.watchdog import heartbeat
@@ -117,7 +117,7 @@ class Checkpointer:
         self._cleanup.callback(setattr, faults, "is_saving", never_saving)
 
         # Only rank 0 times the `auto` intervals. Its vote then makes a save due on all ranks.
-        events = jsonl.read(self._run.events_file) if group.rank == 0 else []
+        events = key_events.read(self._run.events_file) if group.rank == 0 else []
         for tier in self._tiers:
             self._cleanup.callback(tier.thread.shutdown)
             if tier.every == "auto" and group.rank == 0:

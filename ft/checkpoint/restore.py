@@ -29,7 +29,6 @@ from ft.checkpoint.tiers.memory import Memory, is_replica
 from ft.checkpoint.tiers.storage import Storage
 from ft.errors import Fatal, InputError
 from ft.parallel.group import Group
-from ft.records import jsonl, logs
 from ft.records.checksums import checksum
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
@@ -124,7 +123,7 @@ def _warn_of_losses(run: RunDir, problems: Sequence[str], found_step: int) -> No
 
 def _was_trained(run: RunDir, step: int) -> bool:
     """Return False if the metrics never reached `step`, so that an event about it is damaged."""
-    logged = [row["step"] for row in logs.usable_metrics(jsonl.read(run.metrics_file))]
+    logged = run.steps(since=step)
     return not logged or step in logged
 
 
@@ -250,7 +249,8 @@ class _Search:
         """Return the valid or damaged checkpoints that are later than `after`, newest first."""
         run = self._generation.run
         storage = self._storage
-        last_saved = max((event["step"] for event in run.disk_saves()), default=0)
+        saves = [event for event in run.key_events("checkpoint") if event["tier"] == "disk"]
+        last_saved = max((event["step"] for event in saves), default=0)
         if after and after >= last_saved and not run.has_lost_events():
             # RAM has a step that is at least as new, so leave storage alone. It may be slow or
             # down, or overloaded by all the other jobs that the same outage restarted.

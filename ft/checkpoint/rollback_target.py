@@ -67,7 +67,7 @@ def _not_before_the_branch(run: RunDir, wanted: int) -> int:
 def _saved_steps(run: RunDir) -> list[int]:
     """The steps that reached storage and were not undone since, going by the events."""
     steps: list[int] = []
-    for row in run.events("checkpoint", "decision"):
+    for row in run.key_events("checkpoint", "decision"):
         if row["event"] == "decision":
             steps = [step for step in steps if step < row["step"]]
         elif row["tier"] == "disk":

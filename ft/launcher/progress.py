@@ -4,6 +4,9 @@ import contextlib
 
 from ft.records.run_dir import RunDir
 
+# Days may pass between two restarts. The ends of the logs are enough to show how far the run got.
+_TAIL_BYTES = 1 << 18
+
 
 class Progress:
     """Knows whether the run has finished, and how many restarts this launcher has left.
@@ -37,6 +40,7 @@ class Progress:
         for log in self._logs:
             # A shared folder may fail for a moment. That must not end the launcher.
             with contextlib.suppress(OSError):
+                log.skip_to_tail(_TAIL_BYTES)
                 rows += log.read()
         for row in rows:
             kind = row.get("event", "step")  # a row of metrics has no "event"

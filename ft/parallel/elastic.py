@@ -59,7 +59,7 @@ def record_changes(
 
 
 def _log_if_resized(run: RunDir, world_size: int, step: int) -> None:
-    earlier = run.events("resize") or run.events("start")[:1]
+    earlier = run.key_events("resize") or run.key_events("start")[:1]
     before = earlier[-1]["world_size"] if earlier else world_size
     if before != world_size:
         run.log_event("resize", step=step, world_size=world_size, before=before)

@@ -6,6 +6,7 @@ generations   The fencing token that lets only the newest group of ranks write t
 claims        The file that each generation leaves, which the two modules above both read.
 checksums     The checksum in each JSON file that the run's bits depend on.
 logs          Leaving the damaged rows out of the metrics and the events.
+key_events    The few events that a restart needs, and the index that finds them in a long log.
 settings      The settings over time: the first config, and what the decisions changed.
 incidents     Which events are incidents, and a line of text for each.
 status        Where a run is now, from the ends of its logs.

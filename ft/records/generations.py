@@ -82,6 +82,7 @@ class Generation:
 
         def claim_and_log() -> dict[str, Any]:
             generation = cls.claim(run)
+            run.update_index()
             run.log_event(
                 "start", generation=generation.number, world_size=group.size, workers=workers
             )

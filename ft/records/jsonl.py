@@ -78,9 +78,25 @@ class Follower:
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self._path = path
-        self._offset = offset
+        self.offset = offset
         self._newest_generation = 0
         self._generations: set[int] = set()  # those that have had a row
+
+    def bookmark(self) -> list[int]:
+        """Return this reader's state as plain numbers, from which `at` goes on."""
+        later = sorted(number for number in self._generations if number > self._newest_generation)
+        return [self.offset, self._newest_generation, *later]
+
+    @classmethod
+    def at(cls, path: Path, bookmark: list[int]) -> "Follower":
+        follower = cls(path, bookmark[0])
+        follower._newest_generation = bookmark[1]
+        follower._generations = set(bookmark[1:])
+        return follower
+
+    def skip_to_tail(self, tail_bytes: int) -> None:
+        """Leave out all that is unread, except for the last `tail_bytes`."""
+        self.offset = max(self.offset, size(self._path) - tail_bytes)
 
     def read(self) -> list[Row]:
         """Return the rows that were added since the last call."""
@@ -91,13 +107,13 @@ class Follower:
         if not self._path.exists():
             return
         with self._path.open("rb", buffering=1 << 16) as file:
-            if os.fstat(file.fileno()).st_size < self._offset:
-                self._offset = 0  # someone has deleted or emptied the log, and it has begun again
-            file.seek(self._offset)
+            if os.fstat(file.fileno()).st_size < self.offset:
+                self.offset = 0  # someone has deleted or emptied the log, and it has begun again
+            file.seek(self.offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     break  # the rest of this line may still be on its way
-                self._offset += len(line)
+                self.offset += len(line)
                 try:
                     row = _DECODER.decode(line)
                 except ValueError:

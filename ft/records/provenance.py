@@ -69,7 +69,7 @@ def _our_stack(device_type: str) -> Stack:
 
 
 def last_launchs_stack(run: RunDir) -> Stack:
-    launches = [row for row in run.events("stack_changed") if "nodes" not in row]
+    launches = [row for row in run.key_events("stack_changed") if "nodes" not in row]
     return (launches[-1] if launches else run.environment()).get("stack", {})
 
 

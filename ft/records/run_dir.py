@@ -16,11 +16,13 @@ from typing import Any
 import yaml
 
 from ft.errors import LASTING, InputError
-from ft.records import checksums, durable, jsonl, logs
+from ft.records import checksums, durable, jsonl, key_events, logs
 
 # The checksum of environment.json leaves these out. They describe the first launch, and damage to
 # them can cause a needless warning, but no other bits.
 _DESCRIPTIVE_FIELDS = ("ftgpt", "commit", "stack", "folder")
+_EVENTS_BETWEEN_INDEX_UPDATES = 1000
+_FIRST_TAIL_BYTES = 1 << 16  # of the metrics. It is doubled until it holds the steps asked for.
 _CONFIG_HEADER = (
     "# The record of this run's first launch. Change settings with overrides, not here.\n"
 )
@@ -50,6 +52,7 @@ class RunDir:
         self.tokenizer_file = self.path / "tokenizer.json"
         # `Generation.begin` sets this on each rank. Every row that is logged then includes it.
         self.generation: int | None = None
+        self._events_logged = 0
         self._first_sizes = {log: _size(log) for log in (self.metrics_file, self.events_file)}
 
     @contextlib.contextmanager
@@ -86,14 +89,14 @@ class RunDir:
         if self.metrics_file.exists() or any(self.path.glob("checkpoints/step-*/manifest.json")):
             return True
         # Without its events we cannot tell what the run has saved in RAM, or in another folder.
-        return bool(self.events("checkpoint")) or self.has_lost_events()
+        return bool(self.key_events("checkpoint")) or self.has_lost_events()
 
     def has_lost_events(self) -> bool:
         """Return whether ranks have worked on this run, but the event of their start is gone."""
         if not any(self.generations_folder.glob("*.json")):
             return False
         # A branch's first generation is the one that made the folder, and started no ranks.
-        rows = self.events("start", "branch")
+        rows = self.key_events("start", "branch")
         return not any(row.get("generation") == 1 or row["event"] == "branch" for row in rows)
 
     def create(self, config: dict[str, Any], environment: dict[str, Any]) -> None:
@@ -172,6 +175,13 @@ class RunDir:
     def log_event(self, event: str, **fields: Any) -> None:
         """Append a row to `events.jsonl`."""
         self._log(self.events_file, {"event": event, **fields})
+        self._events_logged += 1
+        if self._events_logged % _EVENTS_BETWEEN_INDEX_UPDATES == 0:
+            self.update_index()
+
+    def update_index(self) -> None:
+        """Bring `events.index` up to date, so that `key_events` stays quick as the run ages."""
+        key_events.update_index(self.events_file)
 
     def log_metrics(self, **fields: Any) -> None:
         """Append a row to `metrics.jsonl`."""
@@ -189,6 +199,20 @@ class RunDir:
         """Return the events of the checkpoints that reached storage, oldest first."""
         return [row for row in self.events("checkpoint") if row["tier"] == "disk"]
 
+    def last_disk_save(self) -> jsonl.Row | None:
+        """Return the last of `disk_saves`, without reading the whole log."""
+        saves = [row for row in self.key_events("checkpoint") if row["tier"] == "disk"]
+        return saves[-1] if saves else None
+
+    def was_stored(self, step: int) -> bool:
+        """Return whether the events say that a checkpoint of `step` has reached storage."""
+        known = [row["step"] for row in self.key_events("checkpoint") if row["tier"] == "disk"]
+        if step in known:
+            return True
+        if not known or step > known[-1]:
+            return False  # this is the usual case: a kill has cut the next save short
+        return any(row["step"] == step for row in self.disk_saves())
+
     def saved_step(self) -> int:
         """Return the latest step that a restart should find in some tier, going by the events.
 
@@ -199,7 +223,7 @@ class RunDir:
         """
         step = 0
         rolling_back = False
-        for row in self.events("initialise", "restore", "checkpoint", "decision"):
+        for row in self.key_events("initialise", "restore", "checkpoint", "decision"):
             if row["event"] in ("initialise", "restore"):
                 step = row["step"]
                 rolling_back = False
@@ -210,14 +234,29 @@ class RunDir:
                 step = max(step, row["step"])
         return step
 
-    def steps(self) -> dict[int, jsonl.Row]:
+    def steps(self, since: int = 0) -> dict[int, jsonl.Row]:
         """Return the metrics of each step, by step number.
 
         When a step was run again, its new row replaces the old rows of that step and all later
         steps.
+
+        Args:
+            since: Read only as much of the log's end as has the steps from this one on. The result
+                may have some earlier steps too.
         """
+        size = jsonl.size(self.metrics_file)
+        tail_bytes = _FIRST_TAIL_BYTES if since > 0 else size
+        while True:
+            steps = self._steps_after(offset=max(size - tail_bytes, 0))
+            # One row with a low step may be damaged, so look for two.
+            if tail_bytes >= size or sum(step < since for step in steps) >= 2:
+                return steps
+            tail_bytes *= 2
+
+    def _steps_after(self, offset: int) -> dict[int, jsonl.Row]:
         steps: dict[int, jsonl.Row] = {}
-        for row in logs.usable_metrics(jsonl.read(self.metrics_file)):
+        rows = jsonl.Follower(self.metrics_file, offset).rows()  # it skips a line that is cut
+        for row in logs.iter_usable_metrics(rows):
             while steps and next(reversed(steps)) >= row["step"]:
                 steps.popitem()
             steps[row["step"]] = row
@@ -229,8 +268,16 @@ class RunDir:
 
     def events(self, *names: str) -> list[jsonl.Row]:
         """Return the events that have one of these names, oldest first."""
-        rows = [row for row in jsonl.read(self.events_file) if row.get("event") in names]
-        return [row for row in rows if logs.is_usable_event(row)]
+        rows = jsonl.Follower(self.events_file).rows()
+        return [row for row in rows if row.get("event") in names and logs.is_usable_event(row)]
+
+    def key_events(self, *names: str) -> list[jsonl.Row]:
+        """Like `events`, but quick on a run of any age, and only those that a restart needs.
+
+        `ft/records/key_events.py` says which those are.
+        """
+        assert key_events.NAMES.issuperset(names)
+        return [row for row in key_events.read(self.events_file) if row["event"] in names]
 
 
 def _load_yaml(content: bytes) -> Any:

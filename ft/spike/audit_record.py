@@ -36,7 +36,7 @@ class AuditRecord:
         try:
             return cls(**checksums.verify(json.loads(_path(run).read_bytes())))
         except FileNotFoundError:
-            problem = "is missing" if run.events("audit", "corruption") else None
+            problem = "is missing" if run.key_events("audit", "corruption") else None
         except (ValueError, TypeError) as error:
             problem = f"is damaged ({error})"
         if problem:

@@ -166,7 +166,7 @@ class Guard:
             self._end_triage("discard", self._triage["step"])
             return True
         if self._config.enabled and reason:
-            # Reading a long run's logs may take longer than a step's timeout allows.
+            # Verifying the checkpoint to go back to may take longer than a step's timeout allows.
             heartbeat.enter("restore")
             self._begin_triage(step, reason, losses, loss, norm, size)
             return True
@@ -187,7 +187,8 @@ class Guard:
 
         def write_record() -> None:
             batch = len(losses) * size
-            steps = _fingerprints(self._run.steps(), range(back_to - RECORDED_STEPS + 1, step))
+            recorded = range(back_to - RECORDED_STEPS + 1, step)
+            steps = _fingerprints(self._run.steps(since=recorded.start), recorded)
             steps[str(step)] = (fingerprint(loss, norm), time.time(), self._group.size)
             SpikeRecord(
                 step=step,
@@ -247,7 +248,7 @@ class Guard:
         world_sizes = {world_size for _, _, world_size in to_repeat}
         if self._bits_depend_on_size and world_sizes != {self._group.size}:
             return "the number of ranks has changed, and this run's bits depend on it"
-        if any(event["time"] > first_time for event in self._run.events("stack_changed")):
+        if any(event["time"] > first_time for event in self._run.key_events("stack_changed")):
             return "the software or the processor has changed"
         return None
 

@@ -1,6 +1,6 @@
 """How long each phase may go without progress: a fixed number, or learned from the run."""
 
-from ft.records import jsonl, logs
+from ft.records import key_events
 from ft.records.run_dir import RunDir
 from ft.watchdog import heartbeat
 from ft.watchdog.config import WatchdogConfig
@@ -32,7 +32,6 @@ class Timeouts:
         self._config = config
         self._run = run
         self._workload = workload
-        self._events = jsonl.Follower(run.events_file)
         self._longest: dict[str, float] = {}  # seconds without progress, by phase
         self._logged: dict[str, float] = {}  # the timeouts in the last `limits` event
         self._learned: set[str] = set()  # the phases that have a learned timeout
@@ -67,8 +66,10 @@ class Timeouts:
         self._longest[phase] = self._longest.get(phase, 0.0) * 0.5 ** (times / HALF_LIFE)
 
     def read_events(self) -> None:
-        """Learn from the events that were logged since the last call, by any node."""
-        for row in filter(logs.is_usable_event, self._events.read()):
+        """Learn from the run's events, which any node may have logged."""
+        self._logged = {}
+        self._hangs.clear()
+        for row in key_events.read(self._run.events_file):
             match row["event"]:
                 case "limits":
                     self._logged = row["seconds"] if row["workload"] == self._workload else {}

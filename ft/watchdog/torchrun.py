@@ -68,7 +68,7 @@ def _report(stall: Stall, run: RunDir) -> None:
     """Save this rank's stacks. Log a `hang` event too, unless it only waits for another rank."""
     dump = HangDump.collect()
     step = heartbeat.current.step
-    folder = run.hang_folder(len(run.events("start")))
+    folder = run.hang_folder(len(run.key_events("start")))
     dump.save(folder, stall.rank)
     if dump.waiting_in and not stall.in_background:
         time.sleep(_EXIT_DELAY_S)

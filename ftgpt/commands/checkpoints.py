@@ -35,9 +35,9 @@ def list_checkpoints(run: RunDir) -> int:
             state = "ok, milestone" if manifest.milestone else "ok"
         _print_row(entry.step, manifest, state)
 
-    saves = run.disk_saves()
-    if saves and saves[-1]["step"] not in [entry.step for entry in entries]:
-        _print_row(saves[-1]["step"], None, "missing: it was the last to be saved")
+    last_save = run.last_disk_save()
+    if last_save and last_save["step"] not in [entry.step for entry in entries]:
+        _print_row(last_save["step"], None, "missing: it was the last to be saved")
         return Exit.GAVE_UP
     return status
 

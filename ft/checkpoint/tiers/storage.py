@@ -69,9 +69,8 @@ class Storage:
     @classmethod
     def last_used_by(cls, run: RunDir) -> Self:
         """Return the storage that a run last saved to, or else that of its first launch."""
-        saves = run.disk_saves()
-        if saves:
-            folder = saves[-1].get("dir")
+        if last_save := run.last_disk_save():
+            folder = last_save.get("dir")
         else:
             folder = run.first_config().get("checkpoint", {}).get("dir")
         return cls.of(CheckpointConfig(dir=folder), run)
@@ -127,13 +126,12 @@ class Storage:
         have been valid. Raises InputError if a checkpoint belongs to another run.
         """
         run_id = run.environment()["run_id"]
-        committed_steps = {event["step"] for event in run.disk_saves()}
         surveyed = []
         for entry in self.entries():
             manifest = entry.manifest
             where = self.where(entry.step)
             if not manifest:
-                if entry.step in committed_steps and not entry.problem:
+                if not entry.problem and run.was_stored(entry.step):
                     entry.problem = f"{self.where(entry.step, NAME)} is missing"
                 if entry.problem:
                     surveyed.append(entry)

@@ -1,0 +1,72 @@
+"""Recoveries of an old run against those of a young one: `python -m bench.aged [overrides]`.
+
+Both are real runs. After their first step they get made-up logs, a claim for each restart, and
+their checkpoint under a later step. Then they go on, and a rank is killed several times.
+"""
+
+import dataclasses
+import statistics
+import sys
+
+import psutil
+
+from bench import age
+from bench.figures import header, machine, row
+from bench.runs import Runs, temporary_runs, wait_for_success
+from bench.workspace import interruptible
+from ft import RunDir
+from ft.checkpoint.tiers.storage import Storage
+from ft.records import claims
+
+AGES = {"Young": (100, 1), "Old": (1_000_000, 1000)}  # steps and restarts
+KILLS = 7
+STEPS_BETWEEN_KILLS = 8
+SETTINGS = ["train.device=cpu", "checkpoint.memory_every=1", "eval.every=0", "wandb.mode=disabled"]
+SETTINGS += ["eval.sample_tokens=0", "audit.every=0"]
+
+
+def make_old(run: RunDir, steps: int, restarts: int) -> None:
+    age.write_logs(run, steps, restarts)
+    for generation in range(claims.latest(run) + 1, restarts + 2):
+        claims.create(run, generation, claims.Claim(0, f"{generation:032x}", {}))
+    storage = Storage.last_used_by(run)
+    manifest = storage.manifest(1)
+    for file in manifest.files:
+        storage.write(steps, file, storage.read(1, file))
+    storage.commit(dataclasses.replace(manifest, step=steps))
+
+
+def measure(runs: Runs, name: str, steps: int, restarts: int) -> str:
+    make_old(runs.complete(name, *SETTINGS, "train.steps=1"), steps, restarts)
+    kill_steps = [steps + STEPS_BETWEEN_KILLS * number for number in range(1, KILLS + 1)]
+    kills = ", ".join(f"{{kind: kill, rank: 1, step: {step}}}" for step in kill_steps)
+    last_step = kill_steps[-1] + STEPS_BETWEEN_KILLS
+    with runs.start(name, *SETTINGS, f"train.steps={last_step}", f"inject=[{kills}]") as job:
+        metrics = job.run.follow(job.run.metrics_file)
+        job.wait_for("inject", KILLS)
+        launcher_mb = psutil.Process(job.process.pid).memory_info().rss / 1e6
+        wait_for_success(job)
+        rows = metrics.read()
+        seconds = [
+            next(new["time"] for new in rows if new["generation"] > kill["generation"])
+            - kill["time"]
+            for kill in job.events("inject")
+        ]
+    recovery = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+    rank_mb = max(new["peak_memory_mb"] for new in rows)
+    return row(
+        name, f"{steps:,}", f"{restarts:,}", recovery, f"{rank_mb:.0f} MB", f"{launcher_mb:.0f} MB"
+    )
+
+
+def main() -> int:
+    columns = "Run", "Steps", "Restarts", "From SIGKILL to a step", "Rank 0's peak", "The launcher"
+    print(f"{machine('cpu')}\n\n{header(*columns)}")
+    with temporary_runs(sys.argv[1:]) as runs:
+        for name, (steps, restarts) in AGES.items():
+            print(measure(runs, name, steps, restarts), flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(interruptible(main))
