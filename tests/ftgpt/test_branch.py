@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import BLOCKING, field, flip_bit, inject, write_text
+from support import BLOCKING, ROOT, field, flip_bit, inject, write_text
 
 import ft
 from ft import harness
@@ -118,3 +118,14 @@ def test_a_branch_that_cannot_be_made_leaves_nothing(ftgpt, parent, tmp_path):
     assert "fails its checksum" in output
     assert not list(saves.iterdir())
     assert not list((tmp_path / "branches").iterdir())
+
+
+def test_chaos_tests_a_resume_on_two_branches(ftgpt, parent, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    flags = ["--from", parent.path, "--step", 4, "--faults", 2, "--kinds", "kill-update,lose-node"]
+    place = f"run.dir={tmp_path / 'trials'}"
+    assert "do not fit into train.steps=12" in ftgpt("chaos", *flags, place, status=2)
+    assert "PASSED: after 2 faults" in ftgpt("chaos", *flags, place, "train.steps=16")
+    hurt = ft.RunDir(tmp_path / "trials/seed-0/hurt")
+    assert field(hurt, "restore")[0] == 4
+    assert set(field(hurt, "start", "world_size")) == {1, 2}
