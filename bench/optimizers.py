@@ -1,8 +1,9 @@
 """Tunes AdamW and Muon alike on the Shakespeare recipe: `python -m bench.optimizers [overrides]`.
 
-Each optimizer gets the same trials: every rate with a linear decay to zero, then its best rate with
-the recipe's cosine schedule, and then its best trial with further seeds. The runs stay in
-runs/optimizers, so repeating the command goes on where it stopped.
+Each optimizer gets the same number of trials. First it tries every rate, with a linear decay to
+zero. Then it tries some other changes, one after another, and keeps each that helps. The best trial
+is repeated with further seeds. The runs stay in runs/optimizers, so repeating the command goes on
+where it stopped.
 """
 
 import sys
@@ -12,9 +13,11 @@ from bench.runs import Runs
 
 FOLDER = Path("runs/optimizers")
 RATES = (2e-3, 4e-3, 8e-3, 1.6e-2)
-SCHEDULES = {
-    "linear": ["optim.schedule=wsd", "optim.decay_fraction=0.8", "optim.min_lr_ratio=0"],
-    "cosine": [],
+LINEAR_DECAY = {"schedule": "wsd", "decay_fraction": 0.8, "min_lr_ratio": 0}
+RECIPES_COSINE = {"schedule": "cosine", "decay_fraction": 0.2, "min_lr_ratio": 0.1}
+CHANGES: dict[str, list[dict[str, object]]] = {
+    "muon": [RECIPES_COSINE, {"muon_momentum": 0.9}, {"weight_decay": 0.05}],
+    "adamw": [RECIPES_COSINE, {"beta1": 0.8}, {"weight_decay": 0.05}],
 }
 FURTHER_SEEDS = (1, 2)
 # None of these changes the bits. They only save time.
@@ -27,28 +30,35 @@ QUICK = [
 ]
 
 
-def validation_loss(runs: Runs, name: str, schedule: str, rate: float, seed: int = 0) -> float:
-    overrides = [f"optim.name={name}", f"optim.lr={rate}", f"seed={seed}", *SCHEDULES[schedule]]
-    folder = f"{name}-{schedule}-{rate}-seed{seed}"
+def validation_loss(runs: Runs, optim: dict[str, object], seed: int = 0) -> float:
+    """Train with these `optim.*` keys, print a row of the table, and return the last loss."""
+    settings = [f"{key}={value}" for key, value in optim.items()]
+    overrides = [f"seed={seed}", *(f"optim.{setting}" for setting in settings)]
+    folder = ",".join([*settings, f"seed={seed}"])
     steps = runs.complete(folder, "experiment=shakespeare", *QUICK, *overrides).steps()
     loss = steps[max(steps)]["val_loss"]
-    print(f"| {name} | {schedule} | {rate:g} | {seed} | {loss:.3f} |", flush=True)
+    print(f"| {' '.join(settings)} | {seed} | {loss:.3f} |", flush=True)
     return loss
 
 
 def tune(runs: Runs, name: str) -> None:
-    losses = {rate: validation_loss(runs, name, "linear", rate) for rate in RATES}
-    rate = min(losses, key=lambda rate: losses[rate])
-    with_cosine = validation_loss(runs, name, "cosine", rate)
-    schedule = "cosine" if with_cosine < losses[rate] else "linear"
+    trials = [{"name": name, "lr": rate, **LINEAR_DECAY} for rate in RATES]
+    losses = [validation_loss(runs, trial) for trial in trials]
+    best_loss = min(losses)
+    best = trials[losses.index(best_loss)]
+    for change in CHANGES[name]:
+        loss = validation_loss(runs, best | change)
+        if loss < best_loss:
+            best_loss = loss
+            best = best | change
     for seed in FURTHER_SEEDS:
-        validation_loss(runs, name, schedule, rate, seed)
+        validation_loss(runs, best, seed)
 
 
 def main() -> None:
     runs = Runs(FOLDER, sys.argv[1:])
-    print("| Optimizer | Schedule | Rate | Seed | Validation loss |\n|---|---|---|---|---|")
-    for name in "muon", "adamw":
+    print("| Settings | Seed | Validation loss |\n|---|---|---|")
+    for name in CHANGES:
         tune(runs, name)
 
 
