@@ -111,7 +111,8 @@ class _Node:
 
         self._share = sum(shares[name] for name in names)
         self._left_share = sum(shares[name] for name in left_names)
-        # The left half gets a head start if it is owed more than its part of what both are owed.
+        # Earlier phases may owe sequences to both halves. That debt should be divided as the shares
+        # are. If the left half has more of it than that, the excess is its head start.
         both_owed = sum(owed[name] for name in names)
         left_owed = sum(owed[name] for name in left_names)
         head_start = (left_owed * self._share - both_owed * self._left_share) // _ONE

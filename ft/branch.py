@@ -16,11 +16,9 @@ from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
 from ft.checkpoint.tiers.storage import Storage
 from ft.errors import InputError
 from ft.records import durable, jsonl, provenance
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import INHERITED, DecisionLog
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
-
-_GENERATION = 1
 
 
 def create(parent: RunDir, new: RunDir, step: int | None, storage: str | None = None) -> int:
@@ -71,16 +69,18 @@ def _fill(
     if storage_dir:
         storage_dir = storage.root  # it is absolute
 
-    # If the parent is training, the decisions must be read last, to cover all that was read before.
+    # The parent may be training. So read its decisions last, when they include the checkpoint's.
     manifest = Storage(weights.root).manifest(step) if weights else None
-    metrics = [row for number, row in parent.steps().items() if number <= step]
+    metrics = parent.steps()
     decisions = DecisionLog.read(parent)
     if manifest and not decisions.is_valid_checkpoint(step, manifest.decisions, parent.path):
         raise InputError(f"{parent.path} has just gone back to before step {step}; try again")
 
-    _write_identity(branch, parent, final, step, storage_dir)
+    origin = {"step": step, "reached": max(metrics, default=step)}
+    _write_identity(branch, parent, final, origin, storage_dir)
     _write_decisions(branch, decisions, step)
-    lines = [json.dumps(row | {"generation": _GENERATION}) + "\n" for row in metrics]
+    rows = (row | {"generation": INHERITED} for number, row in metrics.items() if number <= step)
+    lines = [json.dumps(row) + "\n" for row in rows]
     durable.write(branch.metrics_file, "".join(lines).encode())
     branch.log_event("branch", step=step, parent=str(parent.path.resolve()))
     if storage_dir:
@@ -95,12 +95,12 @@ def _fill(
 def _clear(storage: Storage) -> None:
     with contextlib.suppress(OSError):  # the error that has led here says more
         for entry in storage.entries():
-            storage.delete(entry, _GENERATION)
+            storage.delete(entry, INHERITED)
         storage.release()
 
 
 def _write_identity(
-    branch: RunDir, parent: RunDir, final: RunDir, step: int, storage_dir: str | None
+    branch: RunDir, parent: RunDir, final: RunDir, origin: jsonl.Row, storage_dir: str | None
 ) -> None:
     """Write the files that say what the run trains, and how it was last launched."""
 
@@ -110,7 +110,7 @@ def _write_identity(
         return config | {"run": run, "checkpoint": checkpoint}
 
     environment = dict(parent.environment())
-    origin = {"run_id": environment["run_id"], "folder": str(parent.path.resolve()), "step": step}
+    origin = {"run_id": environment["run_id"], "folder": str(parent.path.resolve())} | origin
     for name in "run_id", "config_sha256", "format", "checksum":
         environment.pop(name, None)
     environment["folder"] = str(final.path.resolve())
@@ -128,7 +128,7 @@ def _write_decisions(branch: RunDir, decisions: DecisionLog, step: int) -> None:
     """Copy all decisions. With the later ones, an unchanged branch ends as its parent does."""
     generation = Generation.claim(branch)
     for row in decisions.decisions:
-        generation.record(**row | {"generation": _GENERATION})
+        generation.record(**row | {"generation": INHERITED})
     if triage := decisions.open_triage():  # only the parent can finish that
         first_step = max(triage["step"], step + 1)
         generation.record(kind="discard", step=first_step, spike=triage["spike"])
@@ -139,12 +139,12 @@ def _copy_checkpoint(manifest: Manifest, source: Storage, target: Storage, branc
     files = []
     for rank, file in enumerate(manifest.files):
         content = source.read(manifest.step, file)
-        files.append(ShardFile.of(content, rank, _GENERATION))
+        files.append(ShardFile.of(content, rank, INHERITED))
         target.write(manifest.step, files[-1], content)
     own_manifest = dataclasses.replace(
         manifest,
         run_id=branch.environment()["run_id"],
-        generation=_GENERATION,
+        generation=INHERITED,
         decisions=DecisionLog.read(branch).in_force(manifest.step),
         files=files,
     )

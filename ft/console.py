@@ -63,7 +63,7 @@ class Console:
         self._recent_steps: deque[jsonl.Row] = deque(maxlen=50)
         self._status_printed_at = 0.0
         self._group_description = ""
-        self._data_description: str | None = None
+        self._data_lines: set[str] = set()
         self._shown_at: dict[tuple[str, str], float] = {}  # by event and tier
         # A failure is held back, so that one line can also say where the run resumed.
         self._failure: jsonl.Row | None = None
@@ -99,9 +99,10 @@ class Console:
             case "initialise" if self._recent_steps:  # a rollback to step 0
                 self._print(messages.resumed(row))
             case "data":  # every restart logs one, but it seldom changes
-                if (text := messages.describe(row)) and text != self._data_description:
-                    self._data_description = text
-                    self._print(text)
+                for line in (messages.describe(row) or "").splitlines():
+                    if line not in self._data_lines:
+                        self._data_lines.add(line)
+                        self._print(line)
             case "interval" | "skip" if self._was_just_shown(row):
                 pass
             case _:

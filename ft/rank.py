@@ -5,6 +5,7 @@ from ft.launcher.stop import StopRequest
 from ft.parallel import elastic
 from ft.parallel.group import Group
 from ft.records import provenance
+from ft.records.decisions import INHERITED
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
 from ft.run_spec import RunSpec
@@ -30,6 +31,7 @@ class Rank:
         # The first launch's settings, which the run's decisions amend, and this launch's.
         self.first_settings = spec.decision_settings(self.group.lead(self.run.first_config))
         self.wanted_settings = spec.decision_settings(spec.config())
+        self._parent = self.group.lead(lambda: self.run.environment().get("parent"))
 
     def find_checkpoint(self) -> Checkpoint:
         """Agree with the other ranks on the newest valid checkpoint in any tier."""
@@ -52,9 +54,14 @@ class Rank:
         """Record new settings, a new number of ranks and new data ranges, from the next step on."""
         first, wanted = self.first_settings, self.wanted_settings
         next_step = found.step + 1
-        elastic.record_changes(
-            self.spec.elastic, self.generation, self.group, first, wanted, found.step
-        )
+        if self.group.rank == 0:
+            elastic.log_if_resized(self.run, self.group.size, found.step)
+        follows_parent = self._follows_parent(found.step)
+        if not follows_parent:
+            at_once = bool(self._parent and self.generation.timeline.inherited_after(found.step))
+            elastic.record_changes(
+                self.spec.elastic, self.generation, self.group, first, wanted, found.step, at_once
+            )
 
         position = found.record.values.get("stream.position", 0) if found.record else 0
         self.generation.add_ranges(self.group, "skip", self.spec.spike.skip, next_step, position)
@@ -64,6 +71,21 @@ class Rank:
 
         in_force = self.generation.timeline.settings(first, next_step)
         earlier = [f"{key}={value}" for key, value in in_force.items() if value != wanted[key]]
-        if earlier and self.group.rank == 0:
+        if earlier and not follows_parent and self.group.rank == 0:
             until = self.generation.timeline.unchanged_until(next_step)
             self.run.warn(f"steps up to {until} keep their first settings: {', '.join(earlier)}")
+
+    def _follows_parent(self, step: int) -> bool:
+        """Whether this is an unchanged branch that repeats its parent's steps after `step`.
+
+        It then keeps the parent's settings and batch sizes, on any number of ranks.
+        """
+        if not self._parent or self.spec.leaves_parent():
+            return False
+        log = self.generation.timeline
+        is_changed = self.wanted_settings != log.settings(self.first_settings) or any(
+            row["kind"] in ("settings", "resize") and row["generation"] != INHERITED
+            for row in log.decisions
+        )
+        has_parents_steps_ahead = step < self._parent["reached"] or log.inherited_after(step)
+        return bool(has_parents_steps_ahead) and not is_changed

@@ -179,6 +179,10 @@ class RunSpec:
 
     # In each worker
 
+    def leaves_parent(self) -> bool:
+        """Whether a branch is to stop following its parent, even if it has the same settings."""
+        return False
+
     def open_session(self, rank: "Rank") -> "Session":
         return rank.open_session(rank.find_checkpoint())
 

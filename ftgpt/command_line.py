@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from configs import keys
 from configs.schema import Config, defaults_for
-from data import CorpusError, DataConfig
+from data import CorpusError, DataConfig, SourceConfig
 from ft import Exit, InputError, RunDir, entry
 from ftgpt import init_from, sweep
 from ftgpt.run_kind import require_train_run
@@ -115,7 +115,9 @@ def parse_onto(base: Config, overrides: Sequence[str]) -> Config:
     """A copy of `base`, in which only the keys that the overrides name are changed."""
     for override in overrides:
         key = override.partition("=")[0].lstrip("+")
-        if key in ("experiment", "model", "run.dir") or key.startswith(("-", "hydra")):
+        replaces_mixture = key == "data" and base.data.source == "mix" and override != "data=mix"
+        is_preset = key in ("experiment", "model") or replaces_mixture
+        if is_preset or key == "run.dir" or key.startswith(("-", "hydra")):
             raise InputError(
                 f"{override} cannot be used here, because the run's folder gives all settings. "
                 "Name the keys to change, as in train.steps=2000"
@@ -134,6 +136,12 @@ def parse_onto(base: Config, overrides: Sequence[str]) -> Config:
         config = _typed(_without_interpolations(values))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error)) from error
+    for name in config.data.mix.keys() - base.data.mix.keys():
+        if config.data.mix[name] == SourceConfig(weight=config.data.mix[name].weight):
+            raise InputError(
+                f"the run has no source {name}, only {', '.join(base.data.mix):.200}. "
+                f"A new source needs data.mix.{name}.path"
+            )
     validate(config)
     return config
 
@@ -197,6 +205,9 @@ def _compose(arguments: Sequence[str]) -> tuple[list[Any], list[Any]]:
 
 def _typed(values: Any) -> Config:
     """Check the values against the full schema. Hydra lets `+typo=1` and any model key through."""
+    for phase in values["data"].get("phases", []):  # OmegaConf's error would not name the list
+        if not isinstance(phase, dict) or phase.keys() != {"step", "weights"}:
+            raise InputError(f"each of data.phases must be {{step: N, weights: {{...}}}}: {phase}")
     config = OmegaConf.to_object(OmegaConf.merge(defaults_for(values), values))
     assert isinstance(config, Config)
     return config
@@ -225,6 +236,10 @@ def _without_interpolations(value: object) -> object:
 def _for_hydra(argument: str, is_sweep: bool) -> str:
     """Rewrite one argument so that Hydra reads it as the user meant it."""
     key, _, value = argument.partition("=")
+    if argument == "~data.phases":
+        return "data.phases=[]"  # Hydra cannot delete a key of the schema
+    if key == "data.mix":
+        return f"++{argument}"
     if key.startswith("model."):
         return f"++{argument}"  # the architecture may have this key although its YAML does not
     if source := keys.source_of(key.lstrip("+")):
@@ -249,7 +264,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         return f"there is no {error.missing_cfg_file}; choose from {', '.join(error.options)}"
     if first_line.startswith("Ambiguous value"):
-        return f"{first_line}. To sweep over the values, add --multirun"
+        return f"{first_line}. To sweep over the values, use `ftgpt train --multirun`"
 
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     detail = str(cause).partition("\n")[0]

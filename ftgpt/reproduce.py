@@ -21,10 +21,12 @@ _OWN_LAUNCH = [
 def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Exit:
     """Make the copy, or go on with it. The status is 1 if it does not end as the original did."""
     overrides = [*_OWN_LAUNCH, *overrides]
-    cfg = resume.with_overrides(original, overrides)
-    preflight.check_fixed_keys(cfg, original)
-    if changes := resume.changed_decisions(original, cfg):
-        raise ft.InputError(f"that would not be the same run: {changes}. Use `ftgpt branch`")
+    preflight.check_fixed_keys(resume.with_overrides(original, overrides), original)
+    if resume.names_a_decision(overrides):
+        raise ft.InputError(
+            "these overrides change the bits, so the copy would not be the same run. "
+            "Leave them out, or use `ftgpt branch`"
+        )
 
     if not _is_copy_of(original, copy):
         branch.create(original, copy, step=0)
@@ -41,7 +43,7 @@ def _compare(original: ft.RunDir, copy: ft.RunDir) -> ft.Exit:
     result = results.compare(theirs, results.Run(str(copy.path)), ignored_prefixes=("val_loss",))
     print(f"A is {original.path}, and B is {copy.path}.", *result.lines, sep="\n")
     # The copy trains to the end, and the original may not have come so far.
-    agrees_so_far = not theirs.is_finished and theirs.step > 0 and result.first_step is None
+    agrees_so_far = not theirs.is_finished and result.agree_up_to == theirs.step > 0
     is_reproduced = result.verdict is results.Verdict.EQUAL or agrees_so_far
     return ft.Exit.FINISHED if is_reproduced else ft.Exit.GAVE_UP
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 
 import ft
@@ -14,7 +15,32 @@ def start(run: ft.RunDir, overrides: Sequence[str], train: startup.Train) -> ft.
     """Train the run on this node's ranks, until it ends or stops."""
     in_force = with_overrides(run, ())
     cfg = config_for(run, overrides) if overrides else in_force
-    return startup.start(cfg, train, in_force.data)
+    return startup.start(cfg, train, startup.Resume(in_force.data, names_a_decision(overrides)))
+
+
+def config_for(run: ft.RunDir, overrides: Sequence[str]) -> Config:
+    """Return the run's config with these overrides."""
+    step = run.saved_step()
+    if "parent" in run.environment() and DecisionLog.read(run).inherited_after(step):
+        return config_of_branch(run, step, overrides)
+    return with_overrides(run, overrides)
+
+
+def config_of_branch(run: ft.RunDir, step: int, overrides: Sequence[str]) -> Config:
+    """Return the config with which a branch goes on, if it is at `step` and has `run`'s decisions.
+
+    An override that changes the bits builds on the settings of that step. Without one, the branch
+    follows the later decisions too.
+    """
+    return with_overrides(run, overrides, step if names_a_decision(overrides) else math.inf)
+
+
+def names_a_decision(overrides: Sequence[str]) -> bool:
+    """Return whether an override sets a key that changes the bits, or a whole source."""
+    return any(
+        keys.kind_of(key) is keys.Kind.DECISION or re.fullmatch(r"data\.mix(\.[^.]+)?", key)
+        for key in command_line.named_keys(overrides)
+    )
 
 
 def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora.Data]:
@@ -33,34 +59,8 @@ def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora
     return cfg, corpus
 
 
-def config_for(run: ft.RunDir, overrides: Sequence[str]) -> Config:
-    """Return the run's config with these overrides."""
-    step = run.saved_step()
-    if _has_yet_to_follow_its_parent(run, step + 1):
-        return config_of_branch(run, step, overrides)
-    return with_overrides(run, overrides)
-
-
-def config_of_branch(run: ft.RunDir, step: int, overrides: Sequence[str]) -> Config:
-    """Return the config with which a branch that is at `step` goes on.
-
-    Unchanged, it follows all of `run`'s decisions. Once an override changes the bits, the settings
-    that `run` has for later steps no longer apply.
-    """
-    cfg = with_overrides(run, overrides)
-    return with_overrides(run, overrides, step + 1) if changed_decisions(run, cfg) else cfg
-
-
-def changed_decisions(run: ft.RunDir, cfg: Config) -> str:
-    """Describe the settings in which `cfg` would change the run's bits. It is empty if none."""
-    before = run_settings.decided(run)
-    after = keys.values(cfg, keys.Kind.DECISION)
-    absent = {key: 0.0 for key in (*before, *after) if keys.source_of(key)}
-    return keys.changes(absent | before, absent | after)
-
-
 def with_overrides(run: ft.RunDir, overrides: Sequence[str], step: float = math.inf) -> Config:
-    """Return the config with which the run would go on, or that of `step`, with overrides."""
+    """Apply the overrides to the run's settings, as its decisions up to `step` leave them."""
     first = command_line.stored(run)
     if source_records.has_mixture(run):
         for name, record in source_records.read(run).items():
@@ -69,12 +69,3 @@ def with_overrides(run: ft.RunDir, overrides: Sequence[str], step: float = math.
     named_sources = {keys.source_of(key) for key in command_line.named_keys(overrides)}
     base = run_settings.in_force(run, first, step, named_sources)
     return command_line.parse_onto(base, overrides) if overrides else base
-
-
-def _has_yet_to_follow_its_parent(run: ft.RunDir, next_step: int) -> bool:
-    """Whether this is a branch whose newest settings are its parent's, for a later step."""
-    changes = [row for row in DecisionLog.read(run).decisions if row["kind"] == "settings"]
-    if "parent" not in run.environment() or not changes:
-        return False
-    is_inherited = changes[-1]["generation"] == 1
-    return is_inherited and changes[-1]["step"] > next_step

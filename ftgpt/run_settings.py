@@ -6,10 +6,13 @@ as amended by decisions.jsonl. Operational keys are those of the last launch, in
 
 import contextlib
 import math
+import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from configs import keys
 from configs.keys import Kind
@@ -21,7 +24,7 @@ from ft.records.decisions import DecisionLog, Settings
 
 # These belong to one node or to one launch, so a later launch does not inherit them.
 _NOT_INHERITED = ("launch.node", "launch.addr", "inject", "train.profile", "checkpoint.start_over")
-# People change these from one launch to the next on purpose, or the run checks them otherwise.
+# These often differ between launches, on purpose. A change of the data is refused elsewhere.
 _NOT_WARNED_OF = ("launch.", "run.", "data.", "train.device", "spike.skip", *_NOT_INHERITED)
 
 
@@ -111,28 +114,54 @@ def warn_of_unnamed_changes(config: Config, run: RunDir, named: Collection[str])
             before |= {k: value for k, value in operational if not k.startswith(_NOT_WARNED_OF)}
     # A source that the command leaves out gets the weight 0.
     after: dict[str, Any] = {key: now.get(key, 0.0) for key in before if key not in named}
-    if changes := keys.changes(before, after):
-        yield (
-            f"THIS COMMAND CHANGES SETTINGS THAT IT DOES NOT NAME: {changes}. The new values come "
-            "from defaults or presets. If you did not mean that, stop the run, and give the old "
-            "ones. `ftgpt resume` needs no overrides, and keeps all of a run's settings"
-        )
+    changed = [key for key in after if after[key] != before[key]]
+    if not changed:
+        return
+    folder = shlex.quote(str(run.path))
+    step = run.saved_step()
+    if "train.steps" in changed and before["train.steps"] <= step:
+        repair = f"save its finished state: ftgpt branch {folder} NEW --step {step}"
+    else:
+        old_values = shlex.join(f"{key}={_as_override(before[key])}" for key in changed)
+        repair = f"put the old values back: ftgpt resume {folder} {old_values}"
+    yield (
+        f"THIS COMMAND CHANGES SETTINGS THAT IT DOES NOT NAME: {keys.changes(before, after)}. The "
+        "new values come from defaults or presets, and the run keeps them from now on. "
+        f"If you did not mean that, stop the run now, and {repair}"
+    )
 
 
-def warn_of_unused_weights(config: Config, run: RunDir) -> Iterator[str]:
-    """Yield a warning for each weight that was given, but will not take effect."""
+def _as_override(value: Any) -> str:
+    in_a_list = yaml.safe_dump([value], default_flow_style=True, width=math.inf)
+    return in_a_list.strip()[1:-1]
+
+
+def warn_of_weights(config: Config, run: RunDir) -> Iterator[str]:
+    """Yield a warning wherever a mixture's weights will not be those that the user may expect."""
     for phase in config.data.phases:
         if phase.step > config.train.steps:
             yield f"data.phases has step {phase.step}, but train.steps={config.train.steps}"
-    if not config.data.phases or not run.has_begun():
+    if not config.data.mix or not run.has_begun():
         return
-    before = keys.weights_in(decided(run))
     next_step = run.saved_step() + 1
+    before = decided(run, next_step)
+    begun = [phase for phase in config.data.phases if phase.step < next_step]
+    had_begun = [phase for phase in before["data.phases"] if phase["step"] < next_step]
+    is_new_list = decided(run)["data.phases"] != [asdict(phase) for phase in config.data.phases]
+    if is_new_list and had_begun != [asdict(phase) for phase in begun]:
+        weights = config.data.weights_at(next_step)
+        yield (
+            f"the new data.phases replaces the whole list, and differs in the phases before step "
+            f"{next_step}. So from that step on the weights are {_as_override(weights)}. To add a "
+            f"phase, repeat the earlier ones: {_as_override(had_begun)}"
+        )
+
+    old_weights = keys.weights_in(decided(run))
     for phase in config.data.phases:
         for name in phase.weights:
-            has_changed = name in before and config.data.mix[name].weight != before[name]
+            has_changed = name in old_weights and config.data.mix[name].weight != old_weights[name]
             if has_changed and phase.step <= next_step:
                 yield (
                     f"the new data.mix.{name}.weight has no effect, because the phase of step "
-                    f"{phase.step} sets that weight. Add a later phase to data.phases"
+                    f"{phase.step} sets that weight. Repeat data.phases, with one more phase"
                 )

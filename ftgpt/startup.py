@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import data
@@ -20,16 +20,18 @@ from ftgpt import command_line, corpora, preflight, run_settings, source_records
 Train = Callable[[ft.Session, Config, corpora.Data], ft.Exit]
 
 
-def start(cfg: Config, train: Train, resumed_data: data.DataConfig | None = None) -> ft.Exit:
-    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops.
+@dataclass(frozen=True)
+class Resume:
+    """What `ftgpt resume` knows about its launch, besides the config."""
 
-    Args:
-        cfg: The whole config.
-        train: The training function.
-        resumed_data: If `cfg` is built on the run's own settings, the data settings among those.
-    """
+    last_data: data.DataConfig  # the data settings before any override
+    names_a_decision: bool  # whether an override sets a key that changes the bits
+
+
+def start(cfg: Config, train: Train, resume: Resume | None = None) -> ft.Exit:
+    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops."""
     launcher.preload([train.__module__])
-    return entry.start(GptRunSpec(cfg, train, resumed_data))
+    return entry.start(GptRunSpec(cfg, train, resume))
 
 
 class GptRunSpec(RunSpec):
@@ -37,9 +39,7 @@ class GptRunSpec(RunSpec):
 
     corpus: corpora.Data  # set by `prepare`
 
-    def __init__(
-        self, cfg: Config, train: Train, resumed_data: data.DataConfig | None = None
-    ) -> None:
+    def __init__(self, cfg: Config, train: Train, resume: Resume | None = None) -> None:
         super().__init__(
             train=train,
             run_dir=cfg.run.dir,
@@ -52,7 +52,7 @@ class GptRunSpec(RunSpec):
             **{name: getattr(cfg, name) for name in GROUPS},
         )
         self.cfg = cfg
-        self._resumed_data = resumed_data
+        self._resume = resume
         self._source_names = set(cfg.data.mix)  # `prepare` adds those that the run had before
 
     def config(self) -> dict[str, Any]:
@@ -82,7 +82,8 @@ class GptRunSpec(RunSpec):
         preflight.check_fixed_keys(self.cfg, run)
 
     def prepare(self, run: ft.RunDir) -> None:
-        self.corpus = corpora.open_for_run(self.cfg.data, run, self._resumed_data)
+        last_data = self._resume.last_data if self._resume else None
+        self.corpus = corpora.open_for_run(self.cfg.data, run, last_data)
         self._source_names |= self._recorded_sources(run).keys()
 
     def _recorded_sources(self, run: ft.RunDir) -> dict[str, source_records.SourceRecord]:
@@ -103,10 +104,10 @@ class GptRunSpec(RunSpec):
         super().record_launch(run)
 
     def warnings(self, run: ft.RunDir, world_size: int) -> Iterator[str]:
-        if run.has_begun() and self._resumed_data is None:
+        if run.has_begun() and self._resume is None:
             named = command_line.named_keys(sys.argv[1:])
             yield from run_settings.warn_of_unnamed_changes(self.cfg, run, named)
-        yield from run_settings.warn_of_unused_weights(self.cfg, run)
+        yield from run_settings.warn_of_weights(self.cfg, run)
         yield from corpora.warnings(self.corpus)
         count = self.cfg.train.global_batch // self.cfg.train.micro_batch
         if count < world_size and self.cfg.elastic.batch == "fixed":
@@ -114,6 +115,9 @@ class GptRunSpec(RunSpec):
                 f"a step has {count} micro-batches; of {world_size} ranks, {world_size - count} "
                 "would add nothing. Raise train.global_batch or lower train.micro_batch"
             )
+
+    def leaves_parent(self) -> bool:
+        return self._resume is not None and self._resume.names_a_decision
 
     def open_session(self, rank: Rank) -> ft.Session:
         found = rank.find_checkpoint()

@@ -43,22 +43,26 @@ def record_changes(
     first: Settings,
     wanted: Settings,
     step: int,
+    at_once: bool = False,
 ) -> None:
-    """Record the settings and the size of a group that has restored `step`, if they are new."""
-    if group.rank == 0:
-        _log_if_resized(generation.run, group.size, step)
+    """Record the settings and the size of a group that has restored `step`, if they are new.
+
+    With `at_once`, they also replace all that the log has for later steps.
+    """
     resizes = generation.timeline.resizes()
     latest = resizes[-1] if resizes else {}
-    batch_changes = config.batch == "per_rank" and latest.get("world_size") != group.size
+    is_outdated = latest.get("world_size") != group.size or (at_once and latest["step"] > step)
+    batch_changes = config.batch == "per_rank" and is_outdated
     # Settings may have been decided for a later step. With another batch the run could end before
     # that step, so they then take effect at once.
-    generation.change_settings(group, first, wanted, step + 1, at_once=batch_changes)
+    generation.change_settings(group, first, wanted, step + 1, at_once=at_once or batch_changes)
     if batch_changes:
         base = config.ranks or latest.get("base", group.size)
         generation.decide(group, kind="resize", step=step + 1, world_size=group.size, base=base)
 
 
-def _log_if_resized(run: RunDir, world_size: int, step: int) -> None:
+def log_if_resized(run: RunDir, world_size: int, step: int) -> None:
+    """Log a `resize` event if the last group had another number of ranks."""
     earlier = run.key_events("resize") or run.key_events("start")[:1]
     before = earlier[-1]["world_size"] if earlier else world_size
     if before != world_size:

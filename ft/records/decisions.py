@@ -29,6 +29,8 @@ from ft.records.run_dir import RunDir
 
 Settings = dict[str, Any]  # from a dotted key, such as "optim.lr", to its value
 
+INHERITED = 1  # in a branch, this generation stands for all that the parent did
+
 _COMMON_FIELDS: dict[str, type] = {"generation": int, "step": int}
 _FIELDS_BY_KIND: dict[str, dict[str, type]] = {
     # The user resumed the run with other settings.
@@ -138,6 +140,11 @@ class DecisionLog:
         """
         changes = [row["step"] for row in self.in_force() if row["kind"] in _REPLACING_KINDS]
         return min((change - 1 for change in changes if change > step), default=None)
+
+    def inherited_after(self, step: int) -> list[jsonl.Row]:
+        """For a branch: the parent's changes of settings and batch size that come after `step`."""
+        changes = [row for row in self.in_force() if row["kind"] in _REPLACING_KINDS]
+        return [row for row in changes if row["generation"] == INHERITED and row["step"] > step]
 
     def ranges(self, kind: str) -> list[tuple[int, int]]:
         """Return the stream positions, as (start, end), of every `skip` or every `noise` decision.

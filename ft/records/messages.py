@@ -52,7 +52,10 @@ def describe(row: Row) -> str | None:
         case "waiting":
             return f"node {row['node']} {_WAITING[row['reason']]}"
         case "decision" if row["kind"] == "resize" and row["step"] > 1:
-            return f"from step {row['step']}: {row['world_size']}/{row['base']} of the batch"
+            return (
+                f"from step {row['step']}: the batch follows the ranks, and is "
+                f"{row['world_size']}/{row['base']} of train.global_batch"
+            )
         case "decision" if row["kind"] == "settings":
             changes = ", ".join(f"{key}={value}" for key, value in row["settings"].items())
             return f"from step {row['step']}: {changes}"

@@ -92,6 +92,7 @@ class Result:
     verdict: Verdict
     lines: list[str]  # the first is the headline
     first_step: int | None  # that is known to differ
+    agree_up_to: int | None  # the last step whose metrics were compared, if none differed
 
 
 def compare(a: Run, b: Run, ignored_prefixes: tuple[str, ...] = ()) -> Result:
@@ -104,7 +105,9 @@ def compare(a: Run, b: Run, ignored_prefixes: tuple[str, ...] = ()) -> Result:
         lines.append(f"Also, at step {metrics.other.step:,}: {metrics.other.text}.")
     if metrics.training and states.are_equal:
         lines.append("As the states are equal, one of the logs may be damaged.")
-    return Result(verdict, lines, first.step if first else None)
+    if first:
+        return Result(verdict, lines, first_step=first.step, agree_up_to=None)
+    return Result(verdict, lines, first_step=None, agree_up_to=metrics.last_step)
 
 
 def _conclude(
@@ -129,7 +132,7 @@ def _conclude(
         return Verdict.CANNOT_TELL, f"Cannot tell: the {agree}, and the rest are lost.", None
     return (
         Verdict.EQUAL,
-        f"The runs' {agree}, where both are. Their states were not compared.",
+        f"The runs' {agree}, the last that each has made. Their states were not compared.",
         None,
     )
 

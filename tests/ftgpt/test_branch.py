@@ -7,6 +7,7 @@ from support import BLOCKING, ROOT, field, flip_bit, inject, write_text
 
 import ft
 from ft import harness
+from ft.records.decisions import DecisionLog
 
 pytestmark = pytest.mark.job
 
@@ -69,6 +70,7 @@ def test_train_warns_when_a_default_replaces_a_setting(run):
     output = run(ONE, "train.steps=3", "optim.lr=0.001").output
     changes = "optim.schedule was wsd and is now cosine, checkpoint.keep was 9 and is now 3."
     assert f"THAT IT DOES NOT NAME: {changes}" in output
+    assert "run optim.schedule=wsd checkpoint.keep=9\n" in output
 
 
 def test_branches_follow_their_parent_until_they_are_changed(ftgpt, parent, tmp_path):
@@ -87,6 +89,7 @@ def test_branches_follow_their_parent_until_they_are_changed(ftgpt, parent, tmp_
         "run_id": parent_id,
         "folder": str(parent.path),
         "step": 4,
+        "reached": 12,
     }
     for copy in same, again:
         assert harness.first_difference(kept.path, copy.path) is None
@@ -98,6 +101,30 @@ def test_branches_follow_their_parent_until_they_are_changed(ftgpt, parent, tmp_
     assert [cooldown.steps()[step]["lr"] for step in (4, 5, 6)] == [0.003, 0.0015, 0]
     assert "already finished at step 6" in ftgpt("resume", cooldown.path)
     assert (tmp_path / "saves/step-00000006").exists()
+
+
+def test_a_changed_branch_has_its_own_steps_settings_and_the_overrides(ftgpt, parent, tmp_path):
+    def rates(name, step, *overrides):
+        ftgpt("branch", parent.path, tmp_path / name, "--step", step)
+        assert "warning" not in ftgpt("resume", tmp_path / name, *overrides)
+        return [row["lr"] for row in ft.RunDir(tmp_path / name).steps().values()]
+
+    # The parent has these very settings, but only from step 9.
+    assert rates("earlier", 4, "train.steps=12", "optim.lr=0.001")[3:5] == [0.003, 0.001]
+    assert rates("at the change", 8, "train.steps=20")[8] == 0.003
+
+
+def test_a_branch_keeps_its_parents_batch_sizes_on_any_ranks(run, ftgpt, tmp_path):
+    first = ["elastic.batch=per_rank", "train.steps=4", "checkpoint.milestone_every=2"]
+    parent = run(*first, "launch.nproc=2").run
+    ftgpt("resume", parent.path, ONE, "train.steps=6", "optim.lr=0.001")
+    assert "The runs are equal" in ftgpt("replay", parent.path, "--into", tmp_path / "again")
+
+    changed = ft.RunDir(tmp_path / "changed")
+    ftgpt("branch", parent.path, changed.path, "--step", 2)
+    ftgpt("resume", changed.path, "optim.lr=0.002")
+    sizes = [(row["step"], row["world_size"]) for row in DecisionLog.read(changed).resizes()]
+    assert sizes == [(1, 2), (3, 1)]
 
 
 def test_a_branch_that_cannot_be_made_leaves_nothing(ftgpt, parent, tmp_path):

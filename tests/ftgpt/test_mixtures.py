@@ -1,5 +1,6 @@
 """Runs on mixtures: changes of the sources on resume, and what is refused."""
 
+import shlex
 import shutil
 
 import pytest
@@ -143,8 +144,9 @@ def test_a_resume_refuses_what_would_change_a_source_and_changes_nothing(ftgpt, 
         (source(texts, "short", 1), "source short: the corpus is too small"),
         (source(texts, "binary", 1), "use data.mix.binary.source=tokens"),
         (source(texts, "missing", 1), "data.mix.missing.path: found no files"),
-        (["data.mix.typo.weight=1"], "needs data.mix.typo.path"),
+        (["data.mix.typo.weight=1"], "has no source typo, only a, b, c"),
         (["~data.mix.a"], "there is no source a, only b, c"),
+        (["data=shakespeare"], "cannot be used here"),
         (["data.val_split=end"], "data.val_split was spread"),
     ]:
         assert message in ftgpt("resume", run.path, "train.steps=3", *overrides, status=2)
@@ -157,6 +159,10 @@ def test_a_resume_refuses_what_would_change_a_source_and_changes_nothing(ftgpt, 
     output = ftgpt("train", *without_c, "train.steps=3", "data.mix.a.weight=9")
     assert "DOES NOT NAME: data.mix.c.weight was 2.0 and is now 0.0." in output
     assert "the new data.mix.a.weight has no effect" in output
+    repair = shlex.split(output.partition("put the old values back: ftgpt ")[2].splitlines()[0])
+    output = ftgpt(*repair, "train.steps=4", "data.phases=[{step: 4, weights: {b: 1}}]")
+    assert "the weights are {a: 9.0, b: 1.0, c: 2.0}" in output
+    assert "repeat the earlier ones: [{step: 2, weights: {a: 1.0}}]" in output
 
 
 A = ["data=mix", "+data.mix.a.path=a", "+data.mix.a.weight=1"]
@@ -184,8 +190,8 @@ A = ["data=mix", "+data.mix.a.path=a", "+data.mix.a.weight=1"]
         ([*A, "data.phases=[{step: 5, weights: {a: 0}}]"], "weight 0 at step 5"),
         ([*A, "data.phases=[{step: 5, weights: {a: -1}}]"], "a must have a finite weight"),
         ([*A, "data.phases=[{step: 0, weights: {a: 1}}]"], "must be above 0, and must rise"),
-        ([*A, "data.phases=[{step: 5}]"], "weights"),
-        ([*A, "data.phases=[{step: 5, weight: {a: 1}}]"], "weight"),
+        ([*A, "data.phases=[{step: 5}]"], "each of data.phases must be"),
+        ([*A, "data.phases=[{step: 5, weight: {a: 1}}]"], "each of data.phases must be"),
         (["data.phases=[{step: 5, weights: {a: 1}}]"], "data.phases needs data=mix"),
         (["optim.muon_momentum=0.9"], "needs optim.name=muon"),
     ],
@@ -197,6 +203,8 @@ def test_a_bad_mixture_is_refused_by_name(overrides, message, capsys):
 
 def test_a_sources_path_is_taken_as_typed(monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py"])
+    whole = command_line.parse(["data=mix", "data.mix={z: {path: p, weight: 2}}", "~data.phases"])
+    assert whole.data.weights_at(1) == {"z": 2}
     config = command_line.parse([*A, "+data.mix.a.path=~/café (1)/2024_01/*.txt"])
     assert config.data.mix["a"].path == "~/café (1)/2024_01/*.txt"
 
