@@ -6,6 +6,7 @@ and touching the mapping of a file that was cut short kills the process with SIG
 
 import functools
 import os
+import resource
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import numpy as np
 from data.tokenizer import Ids
 
 CHUNK_TOKENS = 1 << 19  # the most tokens that are read from a file at once
+_MAX_OPEN_FILES = 256
 
 
 class BadFileError(Exception):
@@ -91,7 +93,15 @@ class _OpenFile:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-@functools.lru_cache(maxsize=256)  # limited, because a process may have only so many files open
+def _files_to_keep_open() -> int:
+    """Take only a quarter of `ulimit -n`. Sockets, logs and checkpoints need the rest."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return _MAX_OPEN_FILES
+    return min(limit // 4, _MAX_OPEN_FILES)
+
+
+@functools.lru_cache(maxsize=_files_to_keep_open())  # one cache for all the corpora of a process
 def _open(path: str, device: int, inode: int) -> _OpenFile:
     """Keep files open, because opening one on a network file system is a call to the server.
 
