@@ -12,8 +12,11 @@ shard.py           One file of tokens.
 block_hashes.py    The hashes that every read of tokens is checked against.
 preparation.py     Finds a corpus in the cache, or has it built there.
 tokenizing.py      Tokenizes text into shards, and resumes that work after a kill.
+drafts.py          Writes those shards, so that a finished one is never changed.
 tokenizer.py       The byte, character and Hugging Face tokenizers.
-durable.py         File writes that survive a crash, and the lock for the writer.
+durable.py         File writes that survive a crash, and a second writer.
+lease.py           Lets one process prepare while the others wait.
+remote.py          Tells a server's outage from a wrong name.
 config.py          The `data.*` settings, and the errors for unusable data.
 readers/           Finds and reads the user's text files, datasets and token files.
 """

@@ -15,6 +15,7 @@ the fingerprint by itself, and a read needs only the entries of its own blocks. 
 for 10^12 tokens.
 """
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from data.durable import fsync
+from data.durable import rename
 from data.shard import CHUNK_TOKENS, BadFileError, Shard, read_bytes
 from data.tokenizer import Ids
 
@@ -56,6 +57,11 @@ class BlockHashes:
             return self.path.stat().st_size == self._file_size
         except OSError:
             return False
+
+    def remove_if_wrong_size(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self.path.stat().st_size != self._file_size:
+                self.path.unlink()
 
     def read(self, shard_index: int, start: int, end: int) -> Ids:
         """Return a shard's tokens from `start` up to `end`, or raise `BadFileError`."""
@@ -94,9 +100,7 @@ class BlockHashes:
                 entries["check"] = entries["hash"] ^ np.uint64(self._key)
                 file.seek(-len(content), os.SEEK_CUR)
                 file.write(entries.tobytes())
-        fsync(draft)
-        draft.replace(self.path)
-        fsync(self.path.parent)
+        rename(draft, self.path)  # if another process was faster, its file has the same bytes
 
 
 def write_draft(draft: Path, shards: Sequence[Shard]) -> Iterator[tuple[Shard, Ids]]:

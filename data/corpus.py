@@ -21,7 +21,8 @@ import xxhash
 
 from data.block_hashes import BlockHashes, write_draft
 from data.config import CacheClearedError, CorpusError, DataConfig
-from data.durable import locked
+from data.durable import new_draft, remove_drafts
+from data.lease import Lease, do_once
 from data.shard import CHUNK_TOKENS, BadFileError, Shard
 from data.tokenizer import Ids, NoTokenizer, Tokenizer, tokenizer_from_json
 
@@ -144,27 +145,34 @@ class Corpus:
         """Hash the blocks, and keep the hashes only if the tokens have the recorded fingerprint."""
         hashes = self.block_hashes
         hashes.path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(hashes.path.with_suffix(".lock"), f"hash the tokens of {self.folder}"):
-            if hashes.is_stored():  # another process has made them while we waited
-                return
+        hashes.remove_if_wrong_size()  # or `do_once` would take it for the result
+
+        def hash_blocks(_: Lease) -> None:
             log.info("hashing the tokens of %s, once", self.folder)
-            draft = hashes.path.with_suffix(".partial")
+            draft = new_draft(hashes.path)
             try:
                 if self._fingerprint_of(write_draft(draft, self.shards)) != self.fingerprint:
-                    # A fingerprint cannot tell which of the files has changed.
-                    others = [shard.path for shard in self.shards[1:_MAX_FILES_NAMED]]
-                    if len(self.shards) > _MAX_FILES_NAMED:
-                        others.append("a later file")
-                    problem = "".join(f"or {other} " for other in others)
-                    problem += f"does not match the fingerprint in {self.folder / INDEX}"
-                    raise BadFileError(self.shards[0].path, problem)
+                    raise self._fingerprint_error()
                 hashes.store(draft)
             finally:
                 draft.unlink(missing_ok=True)
+            remove_drafts(hashes.path)
+
+        what = f"hash the tokens of {self.folder}"
+        do_once(hashes.path, what, hash_blocks, lock=hashes.path.with_suffix(".lock"))
+
+    def _fingerprint_error(self) -> BadFileError:
+        """A fingerprint cannot tell which of the files has changed, so name the first few."""
+        others = [shard.path for shard in self.shards[1:_MAX_FILES_NAMED]]
+        if len(self.shards) > _MAX_FILES_NAMED:
+            others.append("a later file")
+        problem = "".join(f"or {other} " for other in others)
+        problem += f"does not match the fingerprint in {self.folder / INDEX}"
+        return BadFileError(self.shards[0].path, problem)
 
     def hashed(self) -> "Corpus":
         """Store the block hashes of a new corpus, and return the corpus with its fingerprint."""
-        draft = self.folder / "blocks.partial"
+        draft = new_draft(self.folder / "blocks")
         corpus = replace(self, fingerprint=self._fingerprint_of(write_draft(draft, self.shards)))
         corpus.block_hashes.store(draft)
         return corpus

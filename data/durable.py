@@ -1,41 +1,93 @@
-"""File writes that survive a crash of the process or of the machine, and a lock for the writer."""
+"""File writes that survive a crash, and that are safe even if two processes make them at once.
 
-import contextlib
-import logging
+Each writer fills a draft that has a name of its own, and then gives it the final name.
+"""
+
+import errno
+import glob
 import os
-from collections.abc import Iterator
+import time
+import uuid
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+_NO_HARD_LINKS = (errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP)
+_NFS_FORGETS_AFTER_S = 70.0  # by default, NFS may repeat "no such file" for a minute
 
-log = logging.getLogger(__name__)
+
+def new_draft(path: Path) -> Path:
+    """Return a name beside `path` that no other writer has."""
+    return path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
 
 
-@contextlib.contextmanager
-def locked(file: Path, work: str) -> Iterator[None]:
-    """Let one process at a time do some work. The others say what they are waiting for.
+def remove_drafts(path: Path) -> None:
+    """Remove the drafts that killed writers have left. Call it only once `path` is complete."""
+    for draft in path.parent.glob(f"{glob.escape(path.name)}.*.partial"):
+        draft.unlink(missing_ok=True)
 
-    If the holder is killed, the kernel frees the lock, and a waiting process takes over.
+
+def write_atomically(path: Path, text: str, *, replace: bool = True) -> None:
+    """Write a file so that readers find either all of the new text or none of it.
+
+    Without `replace`, a file that exists stays as it is.
     """
-    lock = FileLock(file)
+    draft = new_draft(path)
     try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("waiting for another process to %s", work)
-        lock.acquire()
-    try:
-        yield
+        draft.write_text(text, encoding="utf-8")
+        if replace:
+            rename(draft, path)
+        else:
+            publish(draft, path)
     finally:
-        lock.release()
+        draft.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Write a file so that readers find either all of the new text or none of it."""
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    fsync(partial)
-    partial.replace(path)
-    fsync(path.parent)  # makes the rename durable
+def rename(draft: Path, path: Path) -> None:
+    """Give a complete draft its final name, in place of any file that has that name."""
+    fsync(draft)
+    draft.replace(path)
+    fsync(path.parent)
+
+
+def publish(draft: Path, path: Path) -> bool:
+    """Give a complete draft its final name, unless that is taken. Returns whether it was free.
+
+    If it was taken, the draft stays, and the other file can be read.
+    """
+    fsync(draft)
+    try:
+        os.link(draft, path)  # the server decides this, whatever our node has cached
+    except FileExistsError:
+        wait_until_visible(path)
+        return False
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        if exists_now(path):
+            return False
+        draft.replace(path)
+    draft.unlink(missing_ok=True)
+    fsync(path.parent)
+    return True
+
+
+def exists_now(path: Path) -> bool:
+    """Like `path.exists()`, for a file that another node may have made since we last looked.
+
+    NFS caches "no such file". Listing the folder makes it ask the server, and drop that answer.
+    """
+    if path.exists():
+        return True
+    try:
+        return exists_now(path.parent) and path in path.parent.iterdir()
+    except OSError:
+        return False
+
+
+def wait_until_visible(path: Path) -> None:
+    """Wait, for a limited time, until this node can open a file that is known to exist."""
+    deadline = time.monotonic() + _NFS_FORGETS_AFTER_S
+    while not (exists_now(path) and path.exists()) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def fsync(path: Path) -> None:

@@ -1,10 +1,11 @@
 """Finds the corpus for a config in the cache, and builds it there if it is missing.
 
-Each corpus has a folder in the cache, named by a hash of everything that decides its tokens. A file
-lock lets one process build it while the others wait. `corpus.json` is written last, so a corpus is
+Each corpus has a folder in the cache, named by a hash of everything that decides its tokens. A
+lease lets one process build it while the others wait. `corpus.json` is written last, so a corpus is
 complete if that file exists.
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -17,7 +18,9 @@ import xxhash
 from data import tokenizing
 from data.config import CorpusError, DataConfig
 from data.corpus import FORMAT, INDEX, TOKENIZER, Corpus, damaged
-from data.durable import locked, write_atomically
+from data.drafts import remove_leftovers
+from data.durable import exists_now, wait_until_visible, write_atomically
+from data.lease import Lease, do_once
 from data.readers.files import file_identity
 from data.readers.sources import open_source
 from data.readers.token_files import find_token_files
@@ -69,7 +72,7 @@ def _prepare_text(config: DataConfig, cache: Path, outputs: list[Path]) -> Path:
     config = dataclasses.replace(config, tokenizer=config.tokenizer or "byte")
     source = open_source(config, cache, [cache, *outputs])
     folder = cache / _cache_key(config, source.identity)
-    return _built(folder, lambda: tokenizing.write_shards(folder, config, source))
+    return _built(folder, lambda lease: tokenizing.write_shards(folder, config, source, lease))
 
 
 def _prepare_token_files(config: DataConfig, cache: Path) -> Path:
@@ -82,7 +85,7 @@ def _prepare_token_files(config: DataConfig, cache: Path) -> Path:
     files = [[file_identity(Path(shard.path)), shard.dtype] for shard in shards]
     folder = cache / _cache_key(config, [files, len(held_out)])
 
-    def build() -> Corpus:
+    def build(_: Lease) -> Corpus:
         if config.tokenizer:
             tokenizer = make_tokenizer(config.tokenizer, ())
             for shard in shards:
@@ -90,7 +93,8 @@ def _prepare_token_files(config: DataConfig, cache: Path) -> Path:
         else:
             largest = max(_check_ids(shard, MAX_VOCABULARY, "any vocabulary") for shard in shards)
             tokenizer = NoTokenizer(largest + 1)
-        write_atomically(folder / TOKENIZER, tokenizer.to_json())
+        is_unfinished = not exists_now(folder / INDEX)  # another process may have been faster
+        write_atomically(folder / TOKENIZER, tokenizer.to_json(), replace=is_unfinished)
         tokens = sum(shard.tokens for shard in shards)
         return Corpus(
             folder,
@@ -129,20 +133,23 @@ def _cache_key(config: DataConfig, source_identity: object) -> str:
     return f"{config.source}-{xxhash.xxh3_64_hexdigest(json.dumps(inputs).encode())}"
 
 
-def _built(folder: Path, build: Callable[[], Corpus]) -> Path:
+def _built(folder: Path, build: Callable[[Lease], Corpus]) -> Path:
     """Return `folder`, after building its corpus if no other process has done so.
 
     `build` writes the tokenizer and any shards. This function adds the hashes and the index.
     """
-    if not (folder / INDEX).exists():
-        with locked(folder.with_suffix(".lock"), f"prepare {folder}"):
-            if not (folder / INDEX).exists():  # another process may have built it while we waited
-                log.info("preparing the corpus in %s", folder)
-                folder.mkdir(exist_ok=True)
-                try:
-                    corpus = build().hashed()
-                except BadFileError as error:
-                    raise damaged(folder, str(error), is_in_cache=True) from error
-                write_atomically(folder / INDEX, corpus.index())
-                (folder / tokenizing.PROGRESS).unlink(missing_ok=True)
+
+    def build_and_index(lease: Lease) -> None:
+        log.info("preparing the corpus in %s", folder)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+        wait_until_visible(folder)
+        try:
+            corpus = build(lease).hashed()
+        except BadFileError as error:
+            raise damaged(folder, str(error), is_in_cache=True) from error
+        write_atomically(folder / INDEX, corpus.index(), replace=False)
+        remove_leftovers(folder)
+
+    do_once(folder / INDEX, f"prepare {folder}", build_and_index, lock=folder.with_suffix(".lock"))
     return folder

@@ -4,6 +4,7 @@ Each has an end-of-text id, which follows every document. No text encodes to tha
 that contains the characters `<|endoftext|>` gets the ordinary tokens for them.
 """
 
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from data import remote
 from data.config import CorpusError
 
 Ids = NDArray[np.integer[Any]]
@@ -224,9 +226,11 @@ def make_tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
     file = tokenizer_file(name)
     try:
         if file is None:
-            file = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
+            download = functools.partial(huggingface_hub.hf_hub_download, name, "tokenizer.json")
+            file = Path(remote.retrying(download))
         return tokenizer_from_json(file.read_text(encoding="utf-8-sig"))
     except Exception as error:  # `tokenizers` raises nothing more specific
+        remote.raise_if_outage(error, f"the Hub for data.tokenizer={name}")
         cause = str(error).strip().partition("\n")[0]
         raise CorpusError(
             f"data.tokenizer={name} is not byte, char, a tokenizer.json or a Hub name: {cause}"

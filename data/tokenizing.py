@@ -1,12 +1,11 @@
 """Tokenizes a source of text into shards, on all cores and in a fixed amount of memory.
 
-The text is encoded in batches. Every few seconds, `progress.json` records how many batches and
+The text is encoded in batches. Every few seconds, `ShardDrafts` records how many batches and
 tokens are safely on disk. After a kill, the next attempt reads the source again, but encodes only
 the batches after those.
 """
 
 import itertools
-import json
 import os
 import time
 from collections import deque
@@ -18,52 +17,48 @@ import numpy as np
 from tqdm import tqdm
 
 from data.config import CorpusError, DataConfig
-from data.corpus import TOKENIZER, Corpus, shard_path, token_dtype
-from data.durable import fsync, write_atomically
+from data.corpus import TOKENIZER, Corpus, token_dtype
+from data.drafts import ShardDrafts
+from data.durable import write_atomically
+from data.lease import Lease
 from data.readers.sources import Source
 from data.readers.text import PIECE_CHARS, Piece
-from data.shard import BadFileError
 from data.tokenizer import Ids, Tokenizer, make_tokenizer, tokenizer_from_json
 
 SHARD_TOKENS = 1 << 30
-PROGRESS = "progress.json"
 PROGRESS_EVERY_S = 5.0
 _MAX_PIECES_IN_BATCH = 2048  # even a very short piece takes some memory
 _MAX_THREADS = 32
 
 
-def write_shards(folder: Path, config: DataConfig, source: Source) -> Corpus:
+def write_shards(folder: Path, config: DataConfig, source: Source, lease: Lease) -> Corpus:
     """Write the tokenizer and the shards into `folder`. The result has no fingerprint yet."""
     tokenizer = _load_or_make_tokenizer(folder, config, source)
-    progress_file = folder / PROGRESS
-    batches_done = tokens = 0
-    if progress_file.exists():
-        batches_done, tokens = json.loads(progress_file.read_bytes())
-    remaining = itertools.islice(_batches(source.read()), batches_done, None)
+    shards = ShardDrafts(folder, SHARD_TOKENS, token_dtype(tokenizer.vocab_size).itemsize, lease)
+    remaining = itertools.islice(_batches(source.read()), shards.batches, None)
     limit = config.max_tokens
     recorded_at = time.monotonic()
 
     # With disable=None, tqdm draws its bar only on a terminal.
-    bar = tqdm(total=limit, initial=tokens, unit="tok", unit_scale=True, disable=None, delay=1)
+    bar = tqdm(
+        total=limit, initial=shards.tokens, unit="tok", unit_scale=True, disable=None, delay=1
+    )
     with bar:
         for ids in _encode_in_order(remaining, tokenizer):
             if limit:
-                ids = ids[: limit - tokens]
-            _write_tokens(folder, tokens, ids)
-            batches_done += 1
-            tokens += len(ids)
+                ids = ids[: limit - shards.tokens]
+            shards.write_batch(ids)
             bar.update(len(ids))
-            if tokens == limit:
+            if shards.tokens == limit:
                 break
             if time.monotonic() - recorded_at >= PROGRESS_EVERY_S:
-                _fsync_last_shard(folder, tokens)  # the record must not be ahead of the disk
-                write_atomically(progress_file, json.dumps([batches_done, tokens]))
+                shards.record_progress()
                 recorded_at = time.monotonic()
-    if not tokens:
+    if not shards.tokens:
         raise CorpusError(f"the corpus at {config.path or config.url} holds no text")
 
-    _fsync_last_shard(folder, tokens)
-    return Corpus(folder, tokens, SHARD_TOKENS, tokenizer.vocab_size, fingerprint="")
+    shards.finish()
+    return Corpus(folder, shards.tokens, SHARD_TOKENS, tokenizer.vocab_size, fingerprint="")
 
 
 def _load_or_make_tokenizer(folder: Path, config: DataConfig, source: Source) -> Tokenizer:
@@ -71,7 +66,7 @@ def _load_or_make_tokenizer(folder: Path, config: DataConfig, source: Source) ->
     file = folder / TOKENIZER
     if not file.exists():
         tokenizer = make_tokenizer(str(config.tokenizer), _texts(source, config.max_tokens))
-        write_atomically(file, tokenizer.to_json())
+        write_atomically(file, tokenizer.to_json(), replace=False)
     return tokenizer_from_json(file.read_text(encoding="utf-8"))
 
 
@@ -130,25 +125,3 @@ def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Ids:
         if piece.ends_document:
             parts.append(np.array([tokenizer.end_of_text]))
     return np.concatenate(parts).astype(token_dtype(tokenizer.vocab_size))
-
-
-def _write_tokens(folder: Path, position: int, ids: Ids) -> None:
-    """Write `ids` at token index `position` of the corpus, starting new shards as needed."""
-    while len(ids):
-        index, offset = divmod(position, SHARD_TOKENS)
-        room = SHARD_TOKENS - offset
-        part, ids = ids[:room], ids[room:]
-        with shard_path(folder, index).open("ab") as file:
-            if file.tell() < offset * part.itemsize:  # `truncate` would fill the gap with zeros
-                raise BadFileError(shard_path(folder, index), "has lost tokens that were written")
-            # A killed attempt may have written more tokens than it recorded. Drop those.
-            file.truncate(offset * part.itemsize)
-            file.write(part.tobytes())
-        position += len(part)
-        if position % SHARD_TOKENS == 0:
-            fsync(shard_path(folder, index))
-
-
-def _fsync_last_shard(folder: Path, tokens: int) -> None:
-    """Flush the shard that holds the last token. Earlier ones were flushed when they were full."""
-    fsync(shard_path(folder, max(tokens - 1, 0) // SHARD_TOKENS))

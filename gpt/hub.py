@@ -21,6 +21,10 @@ from gpt.models import architectures
 _WEIGHTS = "model.safetensors"
 
 
+class HubUnreachableError(ModelError):
+    """The Hub has not answered. The name may be right, so the same command may work later."""
+
+
 @dataclass(frozen=True)
 class Pretrained:
     """A model on the Hugging Face Hub, or in a local folder with the same layout.
@@ -76,10 +80,12 @@ class Pretrained:
         """Return the model's one file of weights, or else the files that its index lists."""
         try:
             return [self._file(_WEIGHTS)]
-        except FileNotFoundError as error:
-            try:
+        except (FileNotFoundError, HubUnreachableError) as error:
+            try:  # even if the Hub is away, the cache may have the index
                 index = json.loads(self._file(f"{_WEIGHTS}.index.json").read_bytes())
             except FileNotFoundError:
+                if isinstance(error, HubUnreachableError):
+                    raise error from None
                 raise ModelError(f"{error}; ftgpt loads no pickled weights") from None
         # Only the last part of each path is used, so an index cannot point outside its folder.
         return [self._file(Path(path).name) for path in set(index["weight_map"].values())]
@@ -116,19 +122,42 @@ class Pretrained:
             raise ModelError("there is no such folder")
         import huggingface_hub
 
-        try:
+        try:  # this call retries by itself, unless the cache has the file
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
         except huggingface_hub.errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(f"it has no {name}") from error
+        except Exception as error:
+            if cause := _outage_behind(error):
+                raise HubUnreachableError(
+                    f"cannot reach the Hub for hf:{self.name}: {_first_line(cause)}"
+                ) from error
+            raise
 
     @contextlib.contextmanager
     def _as_model_error(self) -> Iterator[None]:
         """Turn any exception into a one-line `ModelError` that names this model."""
         try:
             yield
+        except HubUnreachableError:
+            raise
         except Exception as error:  # errors of the Hub, JSON and safetensors share no base class
-            cause = str(error).strip().partition("\n")[0]
-            raise ModelError(f"cannot load hf:{self.name}: {cause}") from error
+            raise ModelError(f"cannot load hf:{self.name}: {_first_line(error)}") from error
+
+
+def _outage_behind(error: BaseException | None) -> BaseException | None:
+    """Follow an error's causes. huggingface_hub reports an outage as a file that was not found."""
+    while error:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return error if status >= 500 or status in (408, 429) else None
+        # By name, because huggingface_hub's versions have this error from different packages.
+        if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+            return error
+        error = error.__cause__
+    return None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def export(

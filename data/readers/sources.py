@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from data import remote
 from data.config import CorpusError, DataConfig
+from data.durable import new_draft, publish, remove_drafts
+from data.lease import Lease, do_once
 from data.readers.csv_files import read_csv
 from data.readers.files import encoding_of, file_identity, find_files, format_of
 from data.readers.json_files import read_json
@@ -137,28 +138,42 @@ def _torch_source() -> Source:
 
 def _download(config: DataConfig, cache: Path) -> Path:
     """Download `config.url` into the cache unless it is there, and return the file."""
-    assert config.url and config.sha256
+    url = config.url
+    assert url and config.sha256
     target = cache / f"download-{config.sha256}.txt"
-    with FileLock(target.with_suffix(".lock")):
-        if target.exists():
-            return target
-        partial = target.with_suffix(".partial")
-        checksum = hashlib.sha256()
+
+    def download(_: Lease) -> None:
+        draft = new_draft(target)
         try:
-            with urllib.request.urlopen(config.url, timeout=30) as reply, partial.open("wb") as out:
-                while chunk := reply.read(1 << 20):
-                    checksum.update(chunk)
-                    out.write(chunk)
-                out.flush()
-                os.fsync(out.fileno())
-            if checksum.hexdigest() != config.sha256:
-                raise ValueError(f"its sha256 is {checksum.hexdigest()}, not {config.sha256}")
-            return partial.rename(target)
+            checksum = remote.retrying(lambda: _fetch(url, draft))
+            if checksum != config.sha256:
+                raise ValueError(f"its sha256 is {checksum}, not {config.sha256}")
+            # A second copy must not replace the first, whose times are in its corpus's cache key.
+            publish(draft, target)
         except (OSError, ValueError, http.client.HTTPException) as error:
-            partial.unlink(missing_ok=True)
+            remote.raise_if_outage(error, url)
             raise CorpusError(
-                f"cannot fetch {config.url}: {error}. Pass a copy of it as data.path=FILE"
+                f"cannot fetch {url}: {error}. Pass a copy of it as data.path=FILE"
             ) from error
+        finally:
+            draft.unlink(missing_ok=True)
+        remove_drafts(target)
+
+    do_once(target, f"download {url}", download, lock=target.with_suffix(".lock"))
+    return target
+
+
+def _fetch(url: str, file: Path) -> str:
+    """Copy `url` to `file`, and return the SHA-256 of its bytes."""
+    checksum = hashlib.sha256()
+    with urllib.request.urlopen(url, timeout=30) as reply, file.open("wb") as out:
+        while chunk := reply.read(1 << 20):
+            checksum.update(chunk)
+            out.write(chunk)
+        # urllib takes a broken connection for the file's end. `length` is what was still to come.
+        if getattr(reply, "length", None):
+            raise ConnectionError(f"the connection broke, with {reply.length:,} bytes to go")
+    return checksum.hexdigest()
 
 
 def _hub_source(config: DataConfig) -> Source:
@@ -207,8 +222,11 @@ def _read_dataset(config: DataConfig, files: list[Path]) -> Iterator[Piece]:
             paths = [glob.escape(str(file.resolve())) for file in files]
             rows = datasets.load_dataset("parquet", data_files=paths, split="train", streaming=True)
         else:
-            rows = datasets.load_dataset(
-                config.path, config.subset, split=config.split, streaming=True
+            # Once the rows flow, `datasets` retries a failed read by itself.
+            rows = remote.retrying(
+                lambda: datasets.load_dataset(
+                    config.path, config.subset, split=config.split, streaming=True
+                )
             )
         for number, row in enumerate(rows, start=1):
             if config.field not in row:
@@ -218,4 +236,5 @@ def _read_dataset(config: DataConfig, files: list[Path]) -> Iterator[Piece]:
                 raise ValueError(f"row {number} holds {text!r:.40} in place of text")
             yield from cut_document([text.removeprefix("\ufeff")])
     except Exception as error:  # the errors of datasets, pyarrow and HTTP share no base class
+        remote.raise_if_outage(error, f"the dataset {config.path}")
         raise CorpusError(f"cannot read the dataset {config.path}: {error}") from error

@@ -178,10 +178,9 @@ def test_a_preparation_does_not_resume_on_a_shard_that_has_lost_tokens(
     shutil.copy(text, tmp_path / "text2.txt")
     corpus = prepare(tmp_path / "*.txt")
     (corpus.folder / "corpus.json").unlink()
-    (corpus.folder / tokenizing.PROGRESS).write_text(json.dumps([1, corpus.tokens // 2]))
+    (corpus.folder / "progress.json").write_text(json.dumps([1, corpus.tokens // 2]))
     Path(corpus.shards[0].path).unlink()
-    with pytest.raises(CorpusError, match="has lost tokens"):
-        prepare(tmp_path / "*.txt")
+    assert prepare(tmp_path / "*.txt").fingerprint == corpus.fingerprint
 
 
 # A corpus that was stored without block hashes

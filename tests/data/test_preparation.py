@@ -142,18 +142,18 @@ PREPARE = """
 import itertools, os, sys
 import data
 from data.readers import text
-from data import tokenizing
+from data import drafts, tokenizing
 tokenizing.PIECE_CHARS = text.PIECE_CHARS = 100
 tokenizing.SHARD_TOKENS = 1000
 tokenizing.PROGRESS_EVERY_S = 0
-write = tokenizing._write_tokens
+write = drafts.ShardDrafts.write_batch
 batches = itertools.count(1)
 def counted(*args):
     write(*args)
     os.write(1, b"x")
     if next(batches) == int(sys.argv[3]):
         os.kill(os.getpid(), 9)
-tokenizing._write_tokens = counted
+drafts.ShardDrafts.write_batch = counted
 data.prepare(data.DataConfig("text", sys.argv[1], cache_dir=sys.argv[2]))
 """
 
