@@ -23,11 +23,14 @@ from omegaconf.errors import OmegaConfBaseException
 from configs import keys
 from configs.schema import Config, defaults_for
 from data import CorpusError, DataConfig, SourceConfig
+from data.remote import UnreachableError
 from ft import Exit, InputError, RunDir, entry
+from ft.errors import Stopped
 from ftgpt import init_from, sweep
 from ftgpt.run_kind import require_train_run
 from ftgpt.validate import check_source_name, validate
 from gpt import ModelConfig, ModelError, architectures
+from gpt.hub import HubUnreachableError
 
 # The values of these keys are paths or names, which must be taken exactly as they were typed.
 _LITERAL_KEYS = {
@@ -81,7 +84,14 @@ def launch_status(launch: Callable[[], int]) -> int:
 
 def status_of(action: Callable[[], int]) -> int:
     """Run `action`, and turn an expected error into a line on stderr and an exit status."""
-    return entry.status_of(action, bad_input=(CorpusError, ModelError))
+
+    def stop_at_an_outage() -> int:
+        try:
+            return action()
+        except (UnreachableError, HubUnreachableError) as error:
+            raise Stopped(str(error)) from error
+
+    return entry.status_of(stop_at_an_outage, bad_input=(CorpusError, ModelError))
 
 
 def parse(arguments: Sequence[str]) -> Config:

@@ -17,8 +17,10 @@ import data
 import ft
 import gpt
 from configs.schema import Config
+from ft.errors import Stopped
 from ftgpt.corpora import Data
 from ftgpt.run_kind import require_train_run
+from gpt.hub import HubUnreachableError
 
 HUB_PREFIX = "hf:"
 
@@ -122,6 +124,8 @@ def load(model: gpt.Model, pinned: dict[str, Any], group: ft.Group) -> None:
         else:
             fill = gpt.Pretrained(**pinned).initialiser(model)
             ft.initialise(model.named_parameters(), fill, seed=0)
+    except HubUnreachableError as error:
+        raise Stopped(f"run.init_from: {error}") from error
     except (ft.InputError, gpt.ModelError) as error:
         raise ft.InputError(f"run.init_from: {error}") from error
 
