@@ -18,7 +18,9 @@ Restoring
     restore         Finds the newest step that is complete in some tier, and loads it.
     reshard         Sends each rank its rows, when the number of ranks may have changed.
     weights         Loads only the model's weights, for a new run or an export.
+    digest          Hashes a stored checkpoint, on all ranks together.
 Shared
+    waiting         Keeps the heartbeat going while a rank waits for another's transfer.
     config          The `checkpoint.*` keys.
     tiers/          Reading and writing in each tier.
     format/         What the files hold.

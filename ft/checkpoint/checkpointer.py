@@ -29,6 +29,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 
 from ft.checkpoint.config import CheckpointConfig
+from ft.checkpoint.digest import digest_together
 from ft.checkpoint.format.state import Parts
 from ft.checkpoint.interval import AutoInterval
 from ft.checkpoint.restore import Checkpoint
@@ -37,7 +38,8 @@ from ft.checkpoint.staging import Snapshot, Stager
 from ft.checkpoint.storage_writer import StorageWriter
 from ft.checkpoint.tiers.peer import Peers
 from ft.checkpoint.tiers.tier import Outcome, Tier, flatten_votes, unflatten_votes
-from ft.errors import Exit, Fatal
+from ft.checkpoint.waiting import lead_slowly, wait_for_all
+from ft.errors import Exit, Fatal, Stopped
 from ft.parallel.group import Group
 from ft.records import key_events
 from ft.records.generations import Generation
@@ -198,7 +200,7 @@ class Checkpointer:
         with heartbeat.during("save"):
             problem = self._ensure_stored(step)
         if problem:
-            raise Fatal(f"cannot save step {step}: {problem}")
+            raise self._save_error(step, problem)
 
     def finish(self, step: int) -> None:
         """Store `step` as `store` does. Then close, and delete the snapshots in RAM."""
@@ -235,7 +237,7 @@ class Checkpointer:
             problem = self._ensure_stored(step)
         # If some nodes stay, a failed save is not the end: they go on, and can try again.
         if problem and all_are_leaving:
-            raise Fatal(f"cannot save step {step}: {problem}")
+            raise self._save_error(step, problem)
 
         stopped = bool(leaving_nodes) and not problem
         if self._group.rank == 0:
@@ -257,6 +259,16 @@ class Checkpointer:
         """Return a hash of a stored step's tensors, which is the same for any number of ranks."""
         return self._writer.storage.digest(step)
 
+    def digest_together(self, step: int) -> str:
+        """Return the same as `digest`, with the work shared. Every rank must call this."""
+        return digest_together(self._writer.storage, step, self._group)
+
+    def _save_error(self, step: int, problem: str) -> Fatal:
+        """Return the error for a save that the run needs. After an outage, its status is 75."""
+        met_outage = any(self._group.gather(self._writer.met_outage))
+        error_type = Stopped if met_outage else Fatal
+        return error_type(f"cannot save step {step}: {problem}")
+
     def _gather_leaving_nodes(self, leaving: bool) -> dict[int, str]:
         """Return the number and name of each node that is leaving, the same on every rank."""
         ours = (self._group.nodes[self._group.rank], self._group.node)
@@ -277,7 +289,8 @@ class Checkpointer:
         if self._writer.last_step == step and not problem:
             return None
         # Rank 0 looks for all, since ranks that each looked could see different files.
-        if step == self._resumed.step and self._group.lead(lambda: self._writer.is_stored(step)):
+        is_stored = functools.partial(self._writer.is_stored, step)
+        if step == self._resumed.step and lead_slowly(self._group, is_stored):
             return None
         has_started = self._start(step, [self._disk])
         assert has_started, "with no save in progress, a slot is always free"
@@ -387,11 +400,12 @@ class Checkpointer:
         with heartbeat.during("save"):
             for tier in self._tiers:
                 if tier.job:
+                    if tier is self._disk:
+                        wait_for_all(self._group, tier.job, is_watched=True)
                     # There is no step here to carry the votes, so gather the outcomes directly.
                     problems = self._group.gather(tier.job.result().problem)
                     self._complete(tier, failed=any(problems))
-            # Only rank 0 writes the manifest, so only it knows whether the checkpoint exists.
-            return self._group.lead(self._writer.wait_for_commit)
+            return self._writer.wait_for_commit()
 
     def _is_saving(self) -> bool:
         return self._writer.is_committing() or any(tier.is_busy() for tier in self._tiers)

@@ -7,7 +7,8 @@ The search has two parts:
 2. Try the later checkpoints in storage, newest first, unless the events show that it has none.
 
 All ranks must choose the same step. So they share every listing and every read error, and when a
-file is damaged they all fall back together.
+file is damaged they all fall back together. Storage that cannot be reached is not damaged: it stops
+the run, since the checkpoint that we would pass over may be whole.
 
 Each shard is read and verified by one rank, its *holder*. The holder keeps the bytes until they are
 loaded, so what is loaded is exactly what passed the checksum.
@@ -25,8 +26,10 @@ from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, Manifest, SnapshotManifest
 from ft.checkpoint.format.shards import Buffer
 from ft.checkpoint.format.state import Parts, State
+from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.memory import Memory, is_replica
 from ft.checkpoint.tiers.storage import Storage
+from ft.checkpoint.waiting import gather_slowly, lead_slowly
 from ft.errors import Fatal, InputError
 from ft.parallel.group import Group
 from ft.records.checksums import checksum
@@ -86,6 +89,7 @@ def find_checkpoint(
     """Find the newest valid checkpoint in any tier, and read it. Every rank must call this.
 
     Raises Fatal if there were checkpoints but none is usable, unless `config.start_over` is set.
+    Raises Unreachable if storage may have a later checkpoint than RAM, and does not answer.
 
     Args:
         config: Where the checkpoints are.
@@ -231,7 +235,7 @@ class _Search:
     def newest_in_storage(self, after: int) -> Checkpoint | None:
         """Read the newest undamaged checkpoint in storage whose step is later than `after`."""
         # Rank 0 lists for all, since ranks that each listed storage could see different files.
-        listing = self._group.lead(lambda: self._list_storage(after))
+        listing = lead_slowly(self._group, lambda: self._list_storage(after))
         for step, manifest_json, problem in listing:
             if step > self._at_most:
                 continue
@@ -263,6 +267,8 @@ class _Search:
                 last_used = Storage.last_used_by(run).root
                 problem = f"{storage.root} has none, but step {last_saved} was saved in {last_used}"
                 return [_Stored(last_saved, problem=problem)]
+        except Unreachable:
+            raise
         except OSError as error:
             if not last_saved:
                 return []
@@ -302,17 +308,20 @@ def _read_shards(
     problems: list[str],
 ) -> list[int]:
     """Read this rank's shards into `found.held`. Returns the shards that failed, on any rank."""
-    our_failures = []
-    for shard, read in readers.items():
-        if found.holders[shard] == group.rank:
-            try:
-                found.held[shard] = read()
-            except Damaged as error:
-                our_failures.append((shard, str(error)))
+
+    def read_ours() -> list[tuple[int, str]]:
+        our_failures = []
+        for shard, read in readers.items():
+            if found.holders[shard] == group.rank:
+                try:
+                    found.held[shard] = read()
+                except Damaged as error:
+                    our_failures.append((shard, str(error)))
+        return our_failures
 
     failed = []
     # Every rank must learn of every failure, so that all fall back together.
-    for failures in group.gather(our_failures):
+    for failures in gather_slowly(group, read_ours):
         for shard, problem in failures:
             failed.append(shard)
             problems.append(problem)

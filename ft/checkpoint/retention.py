@@ -79,7 +79,7 @@ class Retention:
         if trusted := [step for step in usable if step <= trusted_step]:
             keep.add(max(trusted))
         for manifest in valid:
-            # The restore could not read the later ones, but storage may only have been down.
+            # The restore could not read the later ones, but their files may only have been away.
             if manifest.milestone or manifest.step > newest_step:
                 keep.add(manifest.step)
         return keep

@@ -1,13 +1,16 @@
 """Choosing the step that a rollback goes back to.
 
 The decision to go back invalidates every later checkpoint, for good. So the checkpoint that the run
-will need is read and verified first.
+will need is read and verified first. If storage cannot be reached, the run stops with nothing
+decided, and the next launch comes to the same point again.
 """
 
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.restore import open_stored
+from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
+from ft.checkpoint.waiting import lead_slowly
 from ft.parallel.group import Group
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
@@ -26,13 +29,15 @@ def rollback_target(
     def list_storage() -> tuple[list[str], bool]:
         try:
             entries = storage.survey(generation.run, generation.timeline)
+        except Unreachable:
+            raise
         except OSError:
             return [], False  # the restore will report this, if it needs storage
         steps = [entry.step for entry in entries] + _saved_steps(generation.run)
         manifests = [entry.manifest.to_json() for entry in entries if entry.manifest]
         return manifests, any(step <= wanted for step in steps)
 
-    texts, had_one_old_enough = group.lead(list_storage)
+    texts, had_one_old_enough = lead_slowly(group, list_storage)
     if not had_one_old_enough:
         return wanted  # the run is young, so it starts again from step 0
 

@@ -6,6 +6,7 @@ point leaves either a complete checkpoint or none.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
@@ -14,8 +15,10 @@ from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
 from ft.checkpoint.format.state import Description
 from ft.checkpoint.retention import Retention
 from ft.checkpoint.staging import Snapshot
-from ft.checkpoint.tiers.storage import Storage
+from ft.checkpoint.tiers.backends import Unreachable
+from ft.checkpoint.tiers.storage import Storage, is_outage
 from ft.checkpoint.tiers.tier import Tier
+from ft.checkpoint.waiting import wait_for_all
 from ft.parallel.group import Group
 from ft.records import durable
 from ft.records.generations import Generation
@@ -48,19 +51,25 @@ class StorageWriter:
         self._faults = faults
         self._run = generation.run
         self._run_id = self._run.environment()["run_id"]
+        # Each of these records progress in the heartbeat of the thread that uses it.
         self.storage = Storage.of(config, self._run)
+        self._background = Storage(self.storage.root, functools.partial(heartbeat.tick, "save"))
         self._retention = Retention(
-            config, self.storage, generation.timeline, damaged_steps, trusted_step
+            config, self._background, generation.timeline, damaged_steps, trusted_step
         )
         self._commit_job: Future[str | None] | None = None  # the newest; only rank 0 has one
         self.last_step = 0  # the last step that was passed to `commit`, which may have failed
+        self.met_outage = False  # whether this rank's last save failed because storage was away
+        self._may_have_left_uploads = True  # an earlier generation may have been killed in a save
 
     def write_shard(self, snapshot: Snapshot) -> str | None:
         """Write this rank's shard of a staged snapshot. Returns the problem, if any."""
         assert snapshot.content and snapshot.manifest
+        self.met_outage = False
         try:
-            self.storage.write(snapshot.step, snapshot.manifest.files[0], snapshot.content)
+            self._background.write(snapshot.step, snapshot.manifest.files[0], snapshot.content)
         except OSError as error:
+            self.met_outage = is_outage(error)
             return f"{self.storage.where(snapshot.step)}: {error}"
         self._faults.reach("save", snapshot.step)
         return None
@@ -107,17 +116,20 @@ class StorageWriter:
             self._commit_job.result()
 
     def wait_for_commit(self) -> str | None:
-        """On rank 0: wait for the last commit, and return its problem, if any."""
-        return self._commit_job.result() if self._commit_job else None
+        """Wait for the last commit, and return its problem, if any. Every rank must call this."""
+        job = self._commit_job
+        wait_for_all(self._group, job, is_watched=True)
+        # Only rank 0 writes the manifest, so only it knows whether the checkpoint exists.
+        return self._group.lead(lambda: job.result() if job else None)
 
     def is_stored(self, step: int) -> bool:
         """Return whether storage has a valid checkpoint of `step`. This reads all of its bytes."""
         try:
             manifest = self.storage.manifest(step)
-        except Damaged:
-            return False
-        is_valid = manifest.decisions == self._generation.timeline.in_force(step)
-        return is_valid and not self.storage.problem(manifest)
+            is_valid = manifest.decisions == self._generation.timeline.in_force(step)
+            return is_valid and not self.storage.problem(manifest)
+        except (Damaged, Unreachable):
+            return False  # the save that follows reports an outage
 
     # The rest runs on rank 0, on the disk tier's thread.
 
@@ -129,6 +141,7 @@ class StorageWriter:
             if not problem:
                 problem = self._write_manifest(manifest)
             if problem:
+                self._may_have_left_uploads = True
                 self._delete_uncommitted_shards(manifest)
                 self._run.warn(f"step {manifest.step} was not saved: {problem}")
             else:
@@ -143,17 +156,18 @@ class StorageWriter:
             # metrics must be on the disk first.
             if self._run.metrics_file.exists():
                 durable.sync(self._run.metrics_file)
-            self.storage.commit(manifest)
+            self._background.commit(manifest)
         except (OSError, Damaged) as error:
+            self.met_outage = isinstance(error, OSError) and is_outage(error)
             return f"{self.storage.where(manifest.step)}: {error}"
         return None
 
     def _delete_uncommitted_shards(self, manifest: Manifest) -> None:
         """Free the space that a failed save took, since the disk may be full."""
         with contextlib.suppress(OSError):
-            for entry in self.storage.entries():
-                if entry.step == manifest.step and not entry.manifest and not entry.problem:
-                    self.storage.delete(entry, manifest.generation)
+            for entry in self._background.entries(only=manifest.step):
+                if not entry.manifest and not entry.problem:
+                    self._background.delete(entry, manifest.generation)
 
     def _log_and_prune(self, manifest: Manifest, costs: dict[str, float]) -> None:
         self._faults.reach("commit", manifest.step)
@@ -163,3 +177,13 @@ class StorageWriter:
             self._retention.prune(manifest)
         except OSError as error:
             self._run.warn(f"cannot delete old checkpoints in {self.storage.root}: {error}")
+        if self._may_have_left_uploads:
+            self._abort_uploads(manifest)
+
+    def _abort_uploads(self, manifest: Manifest) -> None:
+        try:
+            self._background.abort_uploads(manifest)
+            self._may_have_left_uploads = False
+        except OSError as error:
+            self._may_have_left_uploads = is_outage(error)  # a refusal would only come again
+            self._run.warn(f"cannot abort unfinished uploads in {self.storage.root}: {error}")

@@ -12,7 +12,9 @@ from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import Damaged, Manifest
 from ft.checkpoint.format.state import Description, State
 from ft.checkpoint.restore import check_fit, open_stored
+from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
+from ft.checkpoint.waiting import lead_slowly
 from ft.errors import InputError
 from ft.parallel.group import Group
 from ft.records.decisions import DecisionLog
@@ -24,6 +26,7 @@ class Weights:
     """Points to a checkpoint in storage, and loads the part that was saved as `model`.
 
     Get one from `at` or `of`. Every problem with the checkpoint is raised as an InputError.
+    Storage that cannot be reached raises Unreachable, which is status 75.
 
     Args:
         root: The folder or URL that holds the `step-*` folders.
@@ -51,6 +54,8 @@ class Weights:
         storage = Storage.last_used_by(run)
         try:
             entries = storage.survey(run, DecisionLog.read(run))
+        except Unreachable:
+            raise
         except OSError as error:
             raise InputError(f"cannot list {storage.root}: {error}") from error
         matching = [entry for entry in entries if step is None or entry.step == step]
@@ -67,7 +72,7 @@ class Weights:
         """Fill a sharded model. Every rank must call this."""
         state = State({"model": model})
         # Rank 0 reads the manifest for all, so that all ranks go on, or fail, together.
-        manifest = Manifest.from_json(group.lead(lambda: self._manifest(state).to_json()))
+        manifest = Manifest.from_json(lead_slowly(group, lambda: self._manifest(state).to_json()))
         problems: list[str] = []
         found = open_stored(manifest, Storage(self.root), group, problems)
         if not found:

@@ -12,7 +12,7 @@ import hashlib
 import json
 import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -100,5 +100,10 @@ def digest(files: Iterable[Buffer]) -> str:
             if name not in hashes:
                 hashes[name] = hashlib.sha256()
             hashes[name].update(as_bytes(rows).numpy().data)
-    lines = (f"{name} {hashes[name].hexdigest()}\n" for name in sorted(hashes))
+    return digest_of_hashes({name: checksum.hexdigest() for name, checksum in hashes.items()})
+
+
+def digest_of_hashes(hashes: Mapping[str, str]) -> str:
+    """Return the digest, given the SHA-256 of each tensor that is not empty."""
+    lines = (f"{name} {hashes[name]}\n" for name in sorted(hashes))
     return hashlib.sha256("".join(lines).encode()).hexdigest()

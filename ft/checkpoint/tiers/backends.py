@@ -1,16 +1,26 @@
-"""The file operations that storage needs, for a folder and for S3.
+"""The file operations that storage needs, and how a folder does them. S3's are in `s3.py`.
 
 A file's name is relative to the storage's root, such as `step-00000100/manifest.json`.
 """
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from ft.checkpoint.format.shards import Buffer
+from ft.errors import Stopped
 from ft.records import durable
+
+_READ_BYTES = 64 << 20  # a read reports its progress after this many bytes
+
+
+class Unreachable(Stopped, OSError):
+    """Storage has failed every try. Its files may well be whole, so the run stops with status 75.
+
+    It must never be taken for damage, which makes a run go back to an older checkpoint.
+    """
 
 
 class Backend(Protocol):
@@ -29,12 +39,16 @@ class Backend(Protocol):
     def names(self) -> list[str]:
         """Return the name of every file that is directly inside a step's folder."""
 
+    def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
+        """Free the space of the unfinished writes whose file names `is_abandoned` accepts."""
+
 
 class Folder:
     """A `Backend` for a local or shared file system."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, on_progress: Callable[[], None]) -> None:
         self._root = Path(root)
+        self._on_progress = on_progress
 
     def write(self, name: str, content: Buffer, *, exclusive: bool = False) -> None:
         path = self._root / name
@@ -47,7 +61,9 @@ class Folder:
     def read(self, name: str) -> bytearray:
         with (self._root / name).open("rb") as file:
             content = bytearray(os.fstat(file.fileno()).st_size)
-            file.readinto(content)
+            for start in range(0, len(content), _READ_BYTES):
+                file.readinto(memoryview(content)[start : start + _READ_BYTES])
+                self._on_progress()
         return content
 
     def delete(self, name: str) -> None:
@@ -68,69 +84,5 @@ class Folder:
                     names += [f"{folder.name}/{file.name}" for file in folder.iterdir()]
         return names
 
-
-class S3:
-    """A `Backend` for S3. AWS's usual variables and files give the endpoint and credentials."""
-
-    _PART_BYTES = 1 << 26
-
-    def __init__(self, url: str) -> None:
-        import fsspec
-
-        self._root = url.removeprefix("s3://")
-        # Other ranks write here too, so a cached listing would be wrong.
-        self._fs = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
-
-    def write(self, name: str, content: Buffer, *, exclusive: bool = False) -> None:
-        path = f"{self._root}/{name}"
-        with _as_os_error():
-            if exclusive:
-                self._create(path, bytes(content))
-                return
-            # Write in parts, or the client would make a copy of the whole shard in memory.
-            file = self._fs.open(path, "wb", block_size=self._PART_BYTES)
-            try:
-                for start in range(0, len(content), self._PART_BYTES):
-                    file.write(content[start : start + self._PART_BYTES])
-                file.close()
-            except BaseException:
-                # Closing the file, as a `with` block would, commits the half-written upload.
-                file.closed = True
-                file.discard()
-                raise
-
-    def _create(self, path: str, content: bytes) -> None:
-        """Write a file only if it does not exist, with a conditional request."""
-        try:
-            self._fs.pipe_file(path, content, mode="create")
-        except OSError as error:
-            if self._fs.exists(path):  # each kind of server reports this with another error
-                raise FileExistsError(path) from error
-            raise
-
-    def read(self, name: str) -> bytearray:
-        content = bytearray()
-        with _as_os_error(), self._fs.open(f"{self._root}/{name}", cache_type="none") as file:
-            while part := file.read(self._PART_BYTES):
-                content += part
-        return content
-
-    def delete(self, name: str) -> None:
-        with _as_os_error():
-            self._fs.rm_file(f"{self._root}/{name}")
-
-    def names(self) -> list[str]:
-        with _as_os_error():
-            paths = [path.removeprefix(f"{self._root}/") for path in self._fs.find(self._root)]
-        return [path for path in paths if path.count("/") == 1]
-
-
-@contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
-    """Turn the S3 client's exceptions into OSErrors."""
-    try:
-        yield
-    except OSError:
-        raise
-    except Exception as error:  # botocore's and aiohttp's errors have no common base class
-        raise OSError(str(error)) from error
+    def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
+        """Do nothing. A killed write leaves a temporary file here, which `names` lists."""

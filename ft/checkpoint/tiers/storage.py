@@ -6,6 +6,7 @@
 A checkpoint exists once its manifest does, and consists of just the files that the manifest lists.
 """
 
+import errno
 import functools
 import os
 import re
@@ -18,16 +19,20 @@ from typing import Self, TypeVar
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import NAME, SHARD_NAME, Damaged, Manifest, ShardFile
-from ft.checkpoint.tiers.backends import S3, Backend, Folder
+from ft.checkpoint.tiers.backends import Backend, Folder, Unreachable
+from ft.checkpoint.tiers.s3 import S3
 from ft.errors import InputError
 from ft.records.decisions import DecisionLog
 from ft.records.run_dir import RunDir
+from ft.watchdog import heartbeat
 
 T = TypeVar("T")
 
 RETRY_AFTER_S = (0.1, 0.5, 2.5)  # the pauses before the second, third and fourth try of a call
 # These errors are correct answers from a working storage, so another try would not help.
-_NOT_RETRIED = (FileNotFoundError, FileExistsError, NotADirectoryError)
+_NOT_RETRIED = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+# What a shared file system answers while its server is away. S3 raises Unreachable by itself.
+_OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 _OWNER = "run-id.txt"
 # A shard, a manifest, or the temporary file of either. Group 1 is a shard's generation.
 _OUR_FILE = re.compile(rf"\.?(?:{SHARD_NAME.pattern}|{re.escape(NAME)})(?:\.\w+\.partial)?")
@@ -46,18 +51,23 @@ class Entry:
 class Storage:
     """The checkpoints under `root`, which is a folder or an `s3://` URL.
 
-    Failed calls are tried again for about three seconds. Files that we did not write are never
-    listed or deleted.
+    Failed calls are tried again: for three seconds in a folder, and half a minute on S3. A read
+    then raises Unreachable. Only a file that is missing, or has the wrong bytes, is Damaged. Files
+    that we did not write are never listed or deleted.
+
+    Args:
+        root: The folder or URL.
+        on_progress: Called as a transfer goes on. By default it is the training thread's heartbeat.
     """
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, on_progress: Callable[[], None] = heartbeat.tick) -> None:
         self._backend: Backend
         if root.startswith("s3://"):
             self.root = root.rstrip("/")
-            self._backend = S3(self.root)
+            self._backend = S3(self.root, on_progress)
         else:
             self.root = os.path.abspath(os.path.expanduser(root))  # noqa: PTH100, PTH111
-            self._backend = Folder(self.root)
+            self._backend = Folder(self.root, on_progress)
         # Milestones pile up and never change, so we cache their manifests for later listings.
         self._milestones: dict[int, Manifest] = {}
 
@@ -80,12 +90,17 @@ class Storage:
         return f"{self.root}/{_path(step, name)}".rstrip("/")
 
     def check_writable(self) -> None:
-        """Raise InputError unless a file can be written here, and deleted again."""
+        """Raise InputError unless a file can be written here, and deleted again.
+
+        An outage says nothing about the setting, so it is raised as Unreachable.
+        """
         probe = f".probe-{uuid.uuid4().hex}"
         try:
             self._backend.write(probe, bytearray(1))
             self._backend.delete(probe)
         except OSError as error:
+            if is_outage(error):
+                raise self._unreachable(error) from error
             raise InputError(f"cannot write to checkpoint.dir={self.root}: {error}") from error
 
     def claim(self, run_id: str) -> None:
@@ -104,13 +119,20 @@ class Storage:
 
     # Reading
 
-    def entries(self) -> list[Entry]:
-        """Return an entry for every step that has files of ours, newest first."""
+    def entries(self, only: int | None = None) -> list[Entry]:
+        """Return an entry for every step that has files of ours, or `only` one, newest first."""
+        try:
+            paths = _retrying(self._backend.names)
+        except _NOT_RETRIED:
+            raise
+        except OSError as error:
+            raise self._unreachable(error) from error
         found: dict[int, Entry] = {}
-        for path in _retrying(self._backend.names):
+        for path in paths:
             if match := re.fullmatch(rf"step-(\d{{8,}})/({_OUR_FILE.pattern})", path):
                 step = int(match[1])
-                found.setdefault(step, Entry(step, [])).names.append(match[2])
+                if only in (None, step):
+                    found.setdefault(step, Entry(step, [])).names.append(match[2])
         for entry in found.values():
             if NAME in entry.names:
                 try:
@@ -167,8 +189,20 @@ class Storage:
             return _retrying(lambda: self._backend.read(_path(step, name)))
         except FileNotFoundError as error:
             raise Damaged(f"{self.where(step, name)} is missing") from error
-        except OSError as error:
+        except _NOT_RETRIED as error:
             raise Damaged(f"{self.where(step, name)} cannot be read: {error}") from error
+        except Unreachable:
+            raise
+        except OSError as error:
+            raise Unreachable(
+                f"cannot reach {self.where(step, name)}: {error}. If that file is lost for good, "
+                f"move {self.where(step)} away"
+            ) from error
+
+    def _unreachable(self, error: OSError) -> Unreachable:
+        if isinstance(error, Unreachable):
+            return Unreachable(str(error))
+        return Unreachable(f"cannot reach {self.root}: {error}")
 
     def problem(self, manifest: Manifest) -> str | None:
         """Read every shard of a checkpoint, and return what is wrong with the first bad one."""
@@ -202,9 +236,7 @@ class Storage:
         step = manifest.step
         # The folder may hold an earlier save of this step: incomplete, damaged or rolled back.
         # Its shards must go, since torch.distributed.checkpoint reads every shard in a folder.
-        for entry in self.entries():
-            if entry.step != step:
-                continue
+        for entry in self.entries(only=step):
             old = entry.manifest
             if old and old.run_id != manifest.run_id:
                 raise FileExistsError(f"{self.where(step)} belongs to another run")
@@ -263,6 +295,26 @@ class Storage:
             if written_by <= generation:
                 _retrying(functools.partial(self._backend.delete, _path(entry.step, name)))
 
+    def abort_uploads(self, committed: Manifest) -> None:
+        """Abort the uploads that killed or failed saves have left. S3 would keep them for ever.
+
+        Those of a later generation stay, and so do those of this generation's next save.
+        """
+
+        def is_abandoned(path: str) -> bool:
+            match = re.fullmatch(rf"step-(\d{{8,}})/{SHARD_NAME.pattern}", path)
+            if not match:
+                return False
+            step, generation = int(match[1]), int(match[2])
+            return (generation, step) <= (committed.generation, committed.step)
+
+        self._backend.abort_uploads(is_abandoned)
+
+
+def is_outage(error: OSError) -> bool:
+    """Return whether storage was away. If it is full, or refuses us, the user has to act."""
+    return isinstance(error, Unreachable) or error.errno in _OUTAGES
+
 
 def _checksums(manifest: Manifest) -> list[str]:
     return [file.xxh3_128 for file in manifest.files]
@@ -278,6 +330,8 @@ def _retrying(action: Callable[[], T], final: tuple[type[OSError], ...] = _NOT_R
         try:
             return action()
         except final:
+            raise
+        except Unreachable:  # the backend has made its own tries
             raise
         except OSError:
             time.sleep(delay)

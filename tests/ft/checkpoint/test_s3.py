@@ -13,7 +13,7 @@ from support import DISK_ONLY, NO_REWIND, field, inject
 
 from ft import harness
 from ft.checkpoint.format.manifest import Manifest, ShardFile
-from ft.checkpoint.tiers import backends, storage
+from ft.checkpoint.tiers import s3 as s3_backend
 from ft.checkpoint.tiers.storage import Storage
 
 pytestmark = pytest.mark.job
@@ -89,7 +89,7 @@ def test_a_run_on_s3_survives_kills_damage_and_an_outage(run, reference, s3, tmp
     large = Storage("s3://bucket/large")
     content = bytearray(range(256)) * 50_000
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends.S3, "_PART_BYTES", 5 << 20)
+        patch.setattr(s3_backend, "PART_BYTES", 5 << 20)
         file = ShardFile.of(content, 0, 1)
         large.write(1, file, content)
         assert large.read(1, file) == content
@@ -98,9 +98,9 @@ def test_a_run_on_s3_survives_kills_damage_and_an_outage(run, reference, s3, tmp
     manifest = Manifest(1, 1, [], {}, [file], "run", {}, milestone=False)
     large.commit(manifest)
     with pytest.raises(FileExistsError):
-        backends.S3(large.root).write("step-00000001/manifest.json", bytearray(1), exclusive=True)
+        backend = s3_backend.S3(large.root, lambda: None)
+        backend.write("step-00000001/manifest.json", bytearray(1), exclusive=True)
 
     server.kill()
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match=r"127\.0\.0\.1"):
-        patch.setattr(storage, "RETRY_AFTER_S", ())
+    with pytest.raises(OSError, match=r"cannot reach.*127\.0\.0\.1"):
         large.write(2, file, bytearray(1))
