@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ft.checkpoint import CheckpointConfig, Weights
 from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
+from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.errors import InputError
 from ft.records import durable, jsonl, provenance
@@ -49,6 +50,8 @@ def create(parent: RunDir, new: RunDir, step: int | None, storage: str | None = 
         durable.sync(new.path.parent)
     except Damaged as error:
         raise InputError(f"cannot branch from {parent.path}: {error}") from error
+    except Unreachable:
+        raise
     except OSError as error:
         raise InputError(f"cannot write the branch {new.path}: {error}") from error
     return weights.step if weights else 0

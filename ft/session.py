@@ -358,7 +358,8 @@ class Session:
         if not self.is_complete:  # other settings hold from the next step on
             return self._end(Exit.CALL_AGAIN)
         heartbeat.enter("finish")
-        self.group.lead(lambda: self._log_finish(self._checkpointer.digest(self.step)))
+        digest = self._checkpointer.digest_together(self.step)
+        self.group.lead(lambda: self._log_finish(digest))
         return self._end(Exit.FINISHED)
 
     @property
