@@ -11,11 +11,13 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
+from unittest import mock
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -209,8 +211,30 @@ def _compose(arguments: Sequence[str]) -> tuple[list[Any], list[Any]]:
     is_sweep = "-m" in arguments or "--multirun" in arguments
     sys.argv[1:] = [_for_hydra(argument, is_sweep) for argument in arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # without it, Hydra turns every error into exit status 1
-    hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
+    with _refusing_plugins():
+        hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
     return [OmegaConf.to_container(config, throw_on_missing=True) for config in composed], overrides
+
+
+def _refusing_plugins() -> contextlib.AbstractContextManager[object]:
+    """Refuse a sweep with a launcher or sweeper plugin, before Hydra starts either.
+
+    Hydra's task only collects the configs. A launcher would do that in another process, and a
+    sweeper would get no result from it. Hydra has no hook that may raise an error, so we patch.
+    """
+    instantiate = Plugins.instantiate_sweeper
+
+    def check(plugins: Plugins, *, config: DictConfig, **others: Any) -> object:
+        for kind in "launcher", "sweeper":
+            target = config.hydra[kind]["_target_"]
+            if not target.startswith("hydra."):  # a plugin's package is `hydra_plugins`
+                raise InputError(
+                    f"ftgpt cannot train under Hydra's {kind} {target}. Set hydra/{kind}=basic, "
+                    "or have your scheduler or search tool start `ftgpt train` for each run"
+                )
+        return instantiate(plugins, config=config, **others)
+
+    return mock.patch.object(Plugins, "instantiate_sweeper", check)
 
 
 def _typed(values: Any) -> Config:
