@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from ft import RunDir, harness
+from ft.launcher.local.worker import last_output
 from ft.testing.step_gate import StepGate
 
 pytestmark = pytest.mark.job
 
 
 def assert_no_traceback(job):
-    logs = [log.read_text() for log in job.run.path.glob("logs/*.log")]
+    """Only the last workers count: when a test kills a rank, the others may get gloo's error."""
+    logs = [last_output(log) for log in job.run.path.glob("logs/*.log")]
     assert logs
     assert "Traceback" not in "".join([job.output(), *logs])
 
