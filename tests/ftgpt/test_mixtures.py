@@ -50,7 +50,7 @@ def test_muon_on_a_changing_mixture_and_its_cooldown_end_as_one_calm_process(ftg
         ftgpt("resume", run.path, *second, *launches[1])
         ftgpt("branch", run.path, cooldown.path, "--step", 8)
         third = ["train.steps=12", "optim.decay_fraction=0.3", "optim.min_lr_ratio=0"]
-        third += ["data.phases=[{step: 10, weights: {a: 0, b: 0}}]"]
+        third += ["data.phases=[{step: 4, weights: {b: 13}}, {step: 10, weights: {a: 0, b: 0}}]"]
         ftgpt("resume", cooldown.path, *third, *launches[2])
         return output, run, cooldown
 
