@@ -11,7 +11,8 @@ class LaunchConfig:
         nproc: The number of ranks on this node. By default one for each GPU, or two on the CPU.
         nnodes: The number of nodes, as "N" or "MIN:MAX".
         node: This node's name in the logs. By default the host name.
-        addr: Where other nodes reach this one. By default the host name's address.
+        addr: Where other nodes reach this one: an address, a host name or the name of a network
+            interface. By default the host name's address.
         endpoint: The HOST:PORT of a TCP store in which the nodes meet. By default they meet in the
             run folder.
         last_call: How long to wait for more nodes once there are MIN.

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -10,7 +11,7 @@ from ft.checkpoint.format.manifest import SnapshotManifest
 from ft.checkpoint.tiers.memory import Memory
 from ft.checkpoint.tiers.storage import Storage
 from ft.errors import InputError
-from ft.records import claims, provenance
+from ft.records import claims, file_system, provenance
 from ft.records.decisions import DecisionLog
 from ft.records.run_dir import RunDir
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 def record_launch(spec: "RunSpec", run: RunDir, world_size: int) -> None:
     """Check the storage, and record a new run, or what has changed around one that resumes."""
     storage = Storage.of(spec.checkpoint, run)
+    if not storage.root.startswith("s3://"):
+        with contextlib.suppress(OSError):  # storage may be down, and the run may not need it
+            _check_file_system(Path(storage.root))
     if run.has_begun():
         _check_records(spec, storage, run)
         _refuse_a_copy_that_shares_storage(storage, run)
@@ -38,6 +42,11 @@ def record_launch(spec: "RunSpec", run: RunDir, world_size: int) -> None:
         run.warn(warning)
     spec.record_launch(run)
     run.log_event("launch", began=_process_start_time())
+
+
+def _check_file_system(root: Path) -> None:
+    """Try `root`, or the folder in which it will be made. A refused launch then leaves no trace."""
+    file_system.check_checkpoint_dir(next(path for path in (root, *root.parents) if path.is_dir()))
 
 
 def _check_records(spec: "RunSpec", storage: Storage, run: RunDir) -> None:

@@ -77,8 +77,7 @@ class Group:
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "500")
         if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
             # One node needs only loopback. By default other machines could reach the back ends.
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(variable, socket.if_indextoname(1))
+            os.environ.update(interface_variables(socket.if_indextoname(1)))
         dist.init_process_group(
             device.backend(claimed), store=_store(), rank=rank, world_size=size, timeout=TIMEOUT
         )
@@ -186,6 +185,13 @@ class Group:
         else:
             dist.all_gather(list(parts), tensor)
         return parts
+
+
+def interface_variables(interface: str) -> dict[str, str]:
+    """The variables that make the back ends use this network interface. The user's own win."""
+    # Without the "=", NCCL takes the name as a prefix, and `eth1` would match `eth10` too.
+    ours = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return {name: os.environ.get(name, value) for name, value in ours.items()}
 
 
 def _store() -> dist.Store:

@@ -1,8 +1,27 @@
 """Writing a file so that, after a kill or a power cut, it is either complete or absent."""
 
+import contextlib
 import os
 import uuid
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
+
+_staging: ContextVar[tuple[Path, Path] | None] = ContextVar("staging", default=None)
+
+
+@contextlib.contextmanager
+def staging(folder: Path, staging_folder: Path) -> Iterator[None]:
+    """Make this thread's `write`s of the files in `folder` go through `staging_folder`.
+
+    Another process can then stop them for good, by removing `staging_folder`. A check before each
+    write could not do that: the writer may freeze between the check and the write.
+    """
+    token = _staging.set((folder, staging_folder))
+    try:
+        yield
+    finally:
+        _staging.reset(token)
 
 
 def sync(path: Path) -> None:
@@ -27,6 +46,8 @@ def write(
             not against a power cut.
     """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    if (staged := _staging.get()) and path.parent == staged[0]:
+        partial = staged[1] / partial.name
     try:
         partial.write_bytes(content)
         if flush:

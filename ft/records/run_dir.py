@@ -1,12 +1,8 @@
 """The run folder: the paths of its files, its lock, and its metrics and event logs."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import os
-import socket
-import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -16,7 +12,7 @@ from typing import Any
 import yaml
 
 from ft.errors import LASTING, InputError
-from ft.records import checksums, durable, jsonl, key_events, logs
+from ft.records import checksums, durable, jsonl, key_events, logs, run_lock
 
 # The checksum of environment.json leaves these out. They describe the first launch, and damage to
 # them can cause a needless warning, but no other bits.
@@ -59,29 +55,13 @@ class RunDir:
     def lock(self, *, shared: bool = False) -> Iterator[None]:
         """Create the folder, and keep other launches out of it while the block runs.
 
-        The kernel releases the lock if this process is killed.
+        The lock is released if this process is killed: at once for this machine, and after about
+        12 s for others.
 
         Args:
             shared: Let in other launchers that also pass `shared`, as the nodes of one job do.
         """
-        try:
-            (self.path / "logs").mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()  # fails if the folder is read-only
-            file = (self.path / "lock").open("a+")
-        except OSError as error:
-            raise InputError(f"cannot write to run.dir={self.path}: {error.strerror}") from error
-        with file:
-            try:
-                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.seek(0)
-                raise InputError(
-                    f"{self.path} is already running ({file.read() or 'just starting'}). "
-                    "Stop that job, or choose another run.dir"
-                ) from None
-            file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}")
-            file.flush()
+        with run_lock.hold(self, shared):
             yield
 
     def has_begun(self) -> bool:

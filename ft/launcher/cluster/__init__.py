@@ -9,7 +9,8 @@ failure_budget   how often this node may still fail before it is left out
 election         picks the launcher that prepares the run folder
 store            JSON values in a c10d store, in a folder or on a TCP server
 folder_store     the c10d store in a folder
-network          addresses and pings
+network          pings, and the servers that a node runs
+addresses        where this node listens
 """
 
 __all__: list[str] = []

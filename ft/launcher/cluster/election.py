@@ -1,30 +1,77 @@
 """Picks the first of the launchers that share a run folder. That one prepares the folder.
 
-The election uses a lock on the file `nodes`. The first launcher holds it exclusively while it
-prepares the folder. After that every live launcher holds it shared. The kernel drops the lock of a
-launcher that dies, so whoever gets it exclusively knows that no other is alive.
+The election needs no lock, so it holds where `flock` is local to a node, and a launcher that
+freezes cannot hold up the others. It goes in terms, of which only the highest counts:
+
+    election/N/first      the launcher that prepares the folder
+    election/N/staging/   where that launcher's files lie until they get their names
+    election/N/launch     what it has prepared, or `ABANDONED`
+    election/N/members/   an empty file for each launcher that has joined this launch
+    election/N/refusal    why a launcher could not join, if the members are at fault
+
+The first value that is written to a key stays. A launcher begins the next term if the first one has
+died or frozen before it was done, or if no member is alive. `presence` tells which are.
 """
 
 import contextlib
 import fcntl
 import json
+import os
 import shutil
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ft.errors import InputError, Stopped
+from ft.launcher.cluster import addresses
+from ft.launcher.cluster.store import Store
 from ft.launcher.config import LaunchConfig
+from ft.records import durable, presence, run_lock
+from ft.records.presence import Presence
 from ft.records.run_dir import RunDir
 
 # Raise this when the keys in `rounds` or their values change. Launchers that differ in it would not
 # understand each other, so it is compared like a setting.
-_PROTOCOL = {"the launcher's protocol version": 3}
-_POLL_S = 0.05
+_PROTOCOL = {"the launcher's protocol version": 4}
+ABANDONED = "abandoned"
+_TRIES_OF_OLD_LOCK = 10
 
-_open_files: list[Path] = []  # the `nodes` files that this process has open
+
+class _Term:
+    """The files of one term."""
+
+    def __init__(self, run: RunDir, number: int) -> None:
+        self.number = number
+        self.folder = run.path / "election" / str(number)
+        self.keys = Store.in_folder(self.folder)
+        self.launch_id = ""  # once this launcher is a member
+        self._run = run
+
+    @classmethod
+    def all(cls, run: RunDir) -> list["_Term"]:
+        """The terms that have a folder, oldest first, or else the first term."""
+        numbers = [int(path.name) for path in run.path.glob("election/*") if path.name.isdigit()]
+        return [cls(run, number) for number in sorted(numbers or [1])]
+
+    def is_current(self) -> bool:
+        return self.all(self._run)[-1].number == self.number
+
+    def add_member(self, me: Presence) -> None:
+        (self.folder / "members").mkdir(parents=True, exist_ok=True)
+        (self.folder / "members" / me.name).touch()
+
+    def remove_member(self, me: Presence) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / "members" / me.name).unlink()
+
+    def has_live_member(self, me: Presence) -> bool:
+        members = [me.other(file.name) for file in self.folder.glob("members/*")]
+        return presence.find_alive(members) is not None
+
+
+_joined: dict[RunDir, _Term] = {}
 
 
 @contextlib.contextmanager
@@ -40,53 +87,120 @@ def elect_first_node(
         until: This launcher counts as alive until this stack closes.
 
     Raises:
-        InputError: The first launcher has other settings.
+        InputError: The first launcher has other settings, or cannot be reached on loopback.
+        Stopped: This launcher was the first, but froze, and another has taken its place.
     """
     if config.node_range()[1] == 1:
         yield True
         return
+    if not run_lock.presence_in(run):
+        until.enter_context(run.lock(shared=True))
+    me = run_lock.presence_in(run)
+    assert me
+    _keep_older_versions_out(run, until)
     settings = _PROTOCOL | settings
-    path = _nodes_file(run)
-    file = until.enter_context(path.open("a+"))
-    _open_files.append(path)
-    until.callback(_open_files.remove, path)
+    place = addresses.place(config)
+    ours: dict[str, Any] = {"id": uuid.uuid4().hex, "settings": settings, "place": place}
 
-    deadline = time.monotonic() + config.timeout
-    while not _try_lock(file, fcntl.LOCK_EX):
-        if _try_lock(file, fcntl.LOCK_SH):
-            file.seek(0)
-            if content := file.read():
-                _check_same_settings(settings, json.loads(content)["settings"], run)
-                yield False
-                return
-            # The first launcher gave up before it wrote the file. Let one of us take its place.
-            fcntl.flock(file, fcntl.LOCK_UN)
-        if time.monotonic() > deadline:
-            raise Stopped(f"another launcher has held {file.name} for {config.timeout:g} s")
-        time.sleep(_POLL_S)
-
-    file.truncate(0)
-    shutil.rmtree(run.path / "rendezvous", ignore_errors=True)  # left by an earlier launch
-    yield True
-    file.write(json.dumps({"launch": uuid.uuid4().hex, "settings": settings}))
-    file.flush()
-    fcntl.flock(file, fcntl.LOCK_SH)
+    term, theirs = _find_term(run, me, config.timeout)
+    until.callback(term.remove_member, me)
+    if theirs:
+        _check_same_settings(settings, theirs["settings"], run)
+        _check_reachable(place, addresses.Place(*theirs["place"]), term, run)
+    term.launch_id = (theirs or ours)["id"]
+    _joined[run] = term
+    until.callback(_joined.pop, run, None)
+    if theirs:
+        yield False
+    else:
+        with _preparing(term, ours, run):
+            yield True
 
 
 def ensure_joined(config: LaunchConfig, run: RunDir, until: contextlib.ExitStack) -> None:
-    """Take part in the election with no settings, unless this process already takes part."""
-    if _nodes_file(run) not in _open_files:
+    """Take part in the election with no settings, unless this launcher already takes part."""
+    if run not in _joined:
         with elect_first_node(config, run, {}, until):
             pass
 
 
 def launch_id(run: RunDir) -> str:
     """The id that all live launchers share. It keeps their keys apart from an earlier launch's."""
-    return json.loads(_nodes_file(run).read_text())["launch"]
+    return _joined[run].launch_id
 
 
-def _nodes_file(run: RunDir) -> Path:
-    return run.path.resolve() / "nodes"
+def check_nobody_was_refused(run: RunDir) -> None:
+    """Raise InputError if a node could not join because this launch listens on loopback."""
+    if refusal := _joined[run].keys.read("refusal"):
+        raise InputError(refusal)
+
+
+def _find_term(run: RunDir, me: Presence, timeout_s: float) -> tuple[_Term, dict[str, Any] | None]:
+    """Become a member of a term. Returns it, and its launch, or None if we must prepare that."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        term = _Term.all(run)[-1]
+        launch = None
+        # A file vanishes if the first launcher of a later term removes this one. We look again.
+        with contextlib.suppress(FileNotFoundError):
+            if not term.keys.write_once("first", me.name):
+                launch = _wait_for_launch(term, me, deadline)
+                if launch == ABANDONED or not term.has_live_member(me):
+                    launch = None
+                    term = _Term(run, term.number + 1)
+                    if not term.keys.write_once("first", me.name):
+                        continue
+            if not launch:
+                (term.folder / "staging").mkdir()
+            term.add_member(me)
+            if term.is_current():
+                return term, launch
+
+
+def _wait_for_launch(term: _Term, me: Presence, deadline: float) -> Any:
+    """Wait while the term's first launcher prepares the folder. Give it up if it falls silent."""
+    first = me.other(term.keys.read("first") or "gone")
+    while (launch := term.keys.read("launch")) is None:
+        first.look()
+        if first.is_dead or first.is_silent or not term.is_current():
+            term.keys.write_once("launch", ABANDONED)
+        elif time.monotonic() > deadline:
+            raise Stopped(f"{first.description} is still preparing the run after launch.timeout")
+        else:
+            time.sleep(presence.LOOK_EVERY_S)
+    return launch
+
+
+@contextlib.contextmanager
+def _preparing(term: _Term, launch: dict[str, Any], run: RunDir) -> Iterator[None]:
+    """Let the block prepare the folder, and then let the other launchers in."""
+    # This removes the earlier `staging` too. So if a launcher has frozen there, it cannot replace
+    # our config.yaml when it wakes up.
+    for earlier in _Term.all(run):
+        if earlier.number < term.number:
+            _remove(earlier.folder)
+    for leftover in run.path.glob("rendezvous/*"):
+        if term.is_current():  # checked after the listing, so this is no later launch's
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    replaced = Stopped(f"another node has prepared {run.path}, because this one was frozen")
+    try:
+        with durable.staging(run.path, term.folder / "staging"):
+            yield
+    except Exception as error:
+        if not term.is_current():
+            raise replaced from error
+        with contextlib.suppress(OSError):
+            term.keys.write_once("launch", ABANDONED)
+        raise
+    if not (term.keys.write_once("launch", launch) and term.is_current()):
+        raise replaced
+
+
+def _remove(term_folder: Path) -> None:
+    shutil.rmtree(term_folder, ignore_errors=True)
+    if (term_folder / "staging").exists():  # its launcher has just added a file
+        shutil.rmtree(term_folder / "staging")
 
 
 def _check_same_settings(ours: dict[str, Any], theirs: dict[str, Any], run: RunDir) -> None:
@@ -99,9 +213,37 @@ def _check_same_settings(ours: dict[str, Any], theirs: dict[str, Any], run: RunD
             )
 
 
-def _try_lock(file: IO[str], kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _check_reachable(
+    ours: addresses.Place, first: addresses.Place, term: _Term, run: RunDir
+) -> None:
+    problem = addresses.loopback_problem(ours, first)
+    if not problem:
+        return
+    if addresses.is_loopback(first.addr):  # then the running nodes must hear of it too
+        run.warn(problem)
+        term.keys.write_once("refusal", problem)
+    raise InputError(problem)
+
+
+def _keep_older_versions_out(run: RunDir, until: contextlib.ExitStack) -> None:
+    """Refuse to join launchers of protocol 3 or lower, and make them refuse to join us.
+
+    Those lock the file `nodes` while they are alive, and compare their settings with its own.
+    """
+    ours = json.dumps({"settings": _PROTOCOL}).encode()
+    descriptor = os.open(run.path / "nodes", os.O_RDWR | os.O_CREAT, 0o666)
+    file = until.enter_context(os.fdopen(descriptor, "r+b", buffering=0))
+    for _ in range(_TRIES_OF_OLD_LOCK):  # a launcher of this version may be rewriting the file
+        file.seek(0)
+        content = file.read().rstrip()
+        with contextlib.suppress(BlockingIOError):
+            if content not in (ours, b""):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if content != ours:
+                os.pwrite(descriptor, ours.ljust(len(content)), 0)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return
+        time.sleep(presence.LOOK_EVERY_S)
+    if not content:
+        raise Stopped(f"a launcher of an earlier version of ftgpt is preparing {run.path}")
+    _check_same_settings(_PROTOCOL, json.loads(content)["settings"], run)

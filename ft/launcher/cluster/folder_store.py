@@ -47,7 +47,7 @@ class FolderStore(dist.Store):
 
     def set(self, key: str, value: str | bytes) -> None:
         version = max(self._last_version(key), 1)
-        durable.write(self._file(key, version), _as_bytes(value), flush=False)
+        self._write(key, version, _as_bytes(value))
 
     def compare_set(
         self, key: str, expected_value: str | bytes, desired_value: str | bytes
@@ -56,7 +56,7 @@ class FolderStore(dist.Store):
         if self._read(key, version) == _as_bytes(expected_value):
             desired = _as_bytes(desired_value)
             try:
-                durable.write(self._file(key, version + 1), desired, exclusive=True, flush=False)
+                self._write(key, version + 1, desired, exclusive=True)
             except FileExistsError:
                 pass  # another writer was faster
             else:
@@ -71,14 +71,21 @@ class FolderStore(dist.Store):
     def _last_version(self, key: str) -> int:
         """The number of the key's last file, or 0 if the key is not set."""
         folder = self._file(key, 1).parent
-        folder.mkdir(parents=True, exist_ok=True)
         # We list the folder instead of asking for a file. An NFS client remembers for a while that
         # a name did not exist, and would not see a new file.
-        names = set(os.listdir(folder))  # noqa: PTH208
+        try:
+            names = set(os.listdir(folder))  # noqa: PTH208
+        except FileNotFoundError:
+            # Creating the folder clears that memory too.
+            folder.mkdir(parents=True, exist_ok=True)
+            names = set(os.listdir(folder))  # noqa: PTH208
         version = 0
         while self._file(key, version + 1).name in names:
             version += 1
         return version
+
+    def _write(self, key: str, version: int, value: bytes, exclusive: bool = False) -> None:
+        durable.write(self._file(key, version), value, exclusive=exclusive, flush=False)
 
     def _read(self, key: str, version: int) -> bytes:
         return self._file(key, version).read_bytes() if version > 0 else b""

@@ -16,8 +16,7 @@ import torch.distributed as dist
 
 from ft.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Symptom
-from ft.launcher.cluster import agreement, network, rendezvous
-from ft.launcher.cluster.election import launch_id
+from ft.launcher.cluster import agreement, election, network, rendezvous
 from ft.launcher.cluster.failure_budget import FailureBudget
 from ft.launcher.cluster.node_monitor import NodeMonitor
 from ft.launcher.cluster.rounds import Round
@@ -55,12 +54,13 @@ class Cluster:
         name = config.node or socket.gethostname()
         self.me = Node(self._ping_server.id, name, addr, self._ping_server.port, nproc)
 
+        launch_id = election.launch_id(run)
         self._endpoint_server: dist.Store | None = None
         if config.endpoint:
-            self._store = Store.at_endpoint(config.endpoint, launch_id(run))
+            self._store = Store.at_endpoint(config.endpoint, launch_id)
             self._try_to_serve(config.endpoint)
         else:
-            self._store = Store.in_folder(run.path / "rendezvous" / launch_id(run))
+            self._store = Store.in_folder(run.path / "rendezvous" / launch_id)
         self._store_error = ""  # why the store is out of reach, while it is
 
         self._round = Round(self._store, 0, RestartPlan(), invited_only=False)
@@ -134,6 +134,8 @@ class Cluster:
             round_.announce_end()  # in case this round has formed just now
         elif self._is_overdue():
             round_.give_up()  # a node has died or frozen in the rendezvous, or too few have come
+            if not self._members:
+                election.check_nobody_was_refused(self._run)
         elif not self._attempt and self._may_join():
             self._attempt = in_background(
                 lambda: rendezvous.join(round_, self.me, self._config, assign_ranks)

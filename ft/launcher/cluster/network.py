@@ -1,4 +1,4 @@
-"""This node's address, the servers that it runs there, and pings to other nodes."""
+"""The servers that this node runs, and pings to other nodes."""
 
 import contextlib
 import socket
@@ -7,33 +7,11 @@ import uuid
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import torch.distributed as dist
 
-from ft.errors import InputError
-from ft.launcher.config import LaunchConfig
 from ft.launcher.node import Node
 
-LOOPBACK = "127.0.0.1"
 PING_TIMEOUT_S = 1.5
-
-
-def address(config: LaunchConfig) -> tuple[str, str]:
-    """The address at which other nodes reach this one, and the interface that has it."""
-    default = LOOPBACK if config.node_range()[1] == 1 else socket.gethostname()
-    name = config.addr or default
-    try:
-        addr = socket.gethostbyname(name)
-    except OSError as error:
-        raise InputError(
-            f"cannot resolve {name}; set launch.addr to this node's address"
-        ) from error
-    if addr.startswith("127."):
-        return addr, socket.if_indextoname(1)  # interface 1 is the loopback interface
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == addr for entry in addresses):
-            return addr, interface
-    raise InputError(f"launch.addr: {addr} is not an address of this node")
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int]:

@@ -1,7 +1,6 @@
 """Nodes that die or freeze at the worst moments of forming a group. Each node is a thread."""
 
 import contextlib
-import json
 import socket
 import threading
 import time
@@ -11,7 +10,7 @@ import pytest
 
 from ft import LaunchConfig, RunDir
 from ft.launcher.attribution import NodeReport
-from ft.launcher.cluster import membership, network, rendezvous
+from ft.launcher.cluster import election, membership, network, rendezvous
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.cluster.store import Store, in_background
 from ft.launcher.node import Node
@@ -32,12 +31,14 @@ def wait():
 @pytest.fixture
 def node(tmp_path):
     """Makes the `Cluster` of one node."""
-    (tmp_path / "nodes").write_text(json.dumps({"launch": "x"}))
     with contextlib.ExitStack() as stack:
 
         def node(name, nnodes, **config):
             config = LaunchConfig(nnodes=nnodes, node=name, timeout=120, **config)
-            made = Cluster(config, RunDir(tmp_path), 1, "127.0.0.1")
+            config.addr = "127.0.0.1"
+            run = RunDir(tmp_path)
+            election.ensure_joined(config, run, stack)
+            made = Cluster(config, run, 1, "127.0.0.1")
             return stack.enter_context(contextlib.closing(made))
 
         yield node
@@ -86,7 +87,7 @@ def test_a_spare_starts_no_second_group_when_the_store_is_lost(node, tmp_path, m
     form(*members)
     monkeypatch.setattr(rendezvous, "JOIN_TIMEOUT_S", 0)
     spare = start_forming(node("s", "1:2", last_call=0.1))
-    folder = tmp_path / "rendezvous" / "x"
+    (folder,) = tmp_path.glob("rendezvous/*")
     for loss in range(2):
         while not (folder / "0" / "waiting-0@1").exists():
             assert not spare.done()

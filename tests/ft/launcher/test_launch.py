@@ -1,7 +1,5 @@
 """`ft.launch` and `fork_now`, as a user's own script calls them."""
 
-import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -9,9 +7,7 @@ import sys
 import pytest
 import torch
 
-import ft
 from ft import harness
-from ft.launcher import elect_first_node
 from ft.launcher.local import fork_server
 
 SCRIPT = """
@@ -82,17 +78,6 @@ def test_a_progress_bar_in_a_worker_leaks_no_semaphore(tmp_path):
     done = subprocess.run([sys.executable, "loop.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "leaked" not in done.stderr
-
-
-def test_a_launcher_does_not_join_nodes_that_use_another_protocol(tmp_path):
-    config = ft.LaunchConfig(nnodes="2")
-    run = ft.RunDir(tmp_path)
-    with contextlib.ExitStack() as stack:
-        with elect_first_node(config, run, {}, stack) as is_first:
-            assert is_first
-        (tmp_path / "nodes").write_text(json.dumps({"launch": "x", "settings": {}}))
-        with pytest.raises(ft.InputError, match="protocol version is 3 here, and 1 on the nodes"):
-            stack.enter_context(elect_first_node(config, run, {}, stack))
 
 
 def test_fork_now_does_nothing_once_cuda_is_initialised(monkeypatch):

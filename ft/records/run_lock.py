@@ -1,0 +1,71 @@
+"""The lock that keeps two jobs out of one run folder. `RunDir.lock` takes it.
+
+It has two parts. The `flock` on the file `lock` answers at once wherever it can be seen, and
+earlier versions of ftgpt know it too. The files in `launchers/` hold between machines on every
+file system; see `presence`.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from ft.errors import InputError, Stopped
+from ft.records import file_system
+from ft.records.presence import Presence, find_alive
+
+if TYPE_CHECKING:
+    from ft.records.run_dir import RunDir
+
+_held: dict["RunDir", Presence] = {}  # not in the RunDir itself, which is pickled for children
+
+
+@contextlib.contextmanager
+def hold(run: "RunDir", shared: bool) -> Iterator[None]:
+    """Create the folder, and keep other launches out of it while the block runs."""
+    with contextlib.ExitStack() as stack:
+        try:
+            (run.path / "logs").mkdir(parents=True, exist_ok=True)
+            file_system.check_run_dir(run.path)
+            file = stack.enter_context((run.path / "lock").open("a+"))
+        except OSError as error:
+            raise InputError(f"cannot write to run.dir={run.path}: {error.strerror}") from error
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            _refuse(run, file.read() or "just starting")
+
+        # We show ourselves before we look. So of two that start together, one sees the other.
+        presence = Presence(run.path / "launchers", "shared" if shared else "alone")
+        stack.callback(presence.close)
+        if rival := find_alive(presence.others("alone" if shared else "")):
+            _refuse(run, rival.description)
+        _held[run] = presence
+        stack.callback(_held.pop, run, None)
+
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield
+
+
+def presence_in(run: "RunDir") -> Presence | None:
+    """This launcher's file, if it holds the lock through this `RunDir`."""
+    return _held.get(run)
+
+
+def check_not_replaced(run: "RunDir") -> None:
+    """Raise Stopped if another launch has taken this one for dead. This reads no file."""
+    if run in _held and _held[run].was_replaced:
+        raise Stopped(
+            f"another launch has taken over {run.path}, because this one gave no sign of life"
+        )
+
+
+def _refuse(run: "RunDir", holder: str) -> NoReturn:
+    raise InputError(
+        f"{run.path} is already running ({holder}). Stop that job, or choose another run.dir"
+    ) from None
