@@ -7,7 +7,6 @@ is `_Agent._invoke_run`. No other file uses the private methods of torchelastic'
 import contextlib
 import dataclasses
 import math
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +24,7 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from ft.errors import Exit, Fatal, InputError
 from ft.launcher.attribution import NodeReport, RestartPlan
-from ft.launcher.cluster import election, network
+from ft.launcher.cluster import addresses, election
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
@@ -34,6 +33,8 @@ from ft.launcher.local.single_node import SingleNode, SingleNodeRendezvous
 from ft.launcher.local.workers import LocalWorkers
 from ft.launcher.progress import Progress
 from ft.launcher.stop import StopRequest
+from ft.parallel.group import interface_variables
+from ft.records import run_lock
 from ft.records.run_dir import RunDir
 from ft.watchdog.config import WatchdogConfig
 from ft.watchdog.hang_dump import stack_file
@@ -76,7 +77,7 @@ def launch(
         InputError: A rank refused its input, or ran out of memory.
         Fatal: A rank gave up, or `config.max_restarts` restarts brought no progress.
     """
-    addr, interface = network.address(config)
+    addr, interface = addresses.address(config)
     spec = WorkerSpec(
         role="trainer",
         local_world_size=nproc,
@@ -130,10 +131,7 @@ class _Agent(SimpleElasticAgent):
         self._timeouts = Timeouts(watchdog, run, workload)
         self._stop = stop
         self._progress = Progress(run, config.max_restarts)
-        self._env = {
-            name: os.environ.get(name, interface)
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-        }
+        self._env = interface_variables(interface)
         self._workers: LocalWorkers | None = None  # None between two groups
         self._stalls: list[Stall] = []  # what the heartbeat monitor found at its last look
         self._leaving_since: float | None = None
@@ -277,6 +275,7 @@ class _Agent(SimpleElasticAgent):
             self._workers.receive(seconds)
         else:
             time.sleep(seconds / 2)  # poll faster between groups, where waiting delays a recovery
+        run_lock.check_not_replaced(self._run)
         # Once the run has logged its finish, a rank that dies must not cause a restart or an error.
         if self._progress.has_finished():
             raise LaunchEnded.finished()
