@@ -1,16 +1,22 @@
-# One node of eight GPUs. This has never run on a cluster. Build the Dockerfile, push the image, and
-# make the volume claim `ftgpt`.
+# Four nodes of eight GPUs, which train while at least three are there. This has never run on a
+# cluster. Build the Dockerfile, push the image, and make the volume claim `ftgpt`. That must be
+# ReadWriteMany, on a POSIX file system such as NFS or Lustre: a mounted bucket is refused.
+#
+# The pods find one another through the volume, so they need no Service.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: ftgpt
 spec:
-  backoffLimit: 6
-  podReplacementPolicy: Failed # wait for the old pod, which keeps the run locked while it saves
+  completionMode: Indexed
+  completions: 4 # these two and launch.nnodes go together
+  parallelism: 4
+  backoffLimit: 24 # for all pods together
+  podReplacementPolicy: Failed # wait for the old pod, which has the GPUs while it saves
   podFailurePolicy:
     rules:
       - action: Ignore # preempted or evicted
-        onPodConditions: [{ type: DisruptionTarget }]
+        onPodConditions: [{ type: DisruptionTarget, status: "True" }]
       - action: Ignore # stopped with a checkpoint
         onExitCodes: { containerName: train, operator: In, values: [75] }
       - action: FailJob # gave up, or bad input: another try would end the same way
@@ -28,8 +34,15 @@ spec:
             - train.device=cuda # fail, and do not train on the CPU, if torch cannot use the GPUs
             - run.dir=/work/runs/gpt2
             - data.cache_dir=/work/cache
+            - launch.nnodes=3:4
+            - launch.addr=$(POD_IP)
+            - launch.node=$(NODE_NAME)
+            - launch.last_call=60 # pods start further apart than the default allows
             - launch.grace=100
-          env: [{ name: HF_HOME, value: /work/huggingface }]
+          env:
+            - { name: HF_HOME, value: /work/huggingface }
+            - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
+            - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
           resources:
             limits: { nvidia.com/gpu: 8, memory: 256Gi }
           volumeMounts:
@@ -38,7 +51,6 @@ spec:
       volumes:
         - name: work
           persistentVolumeClaim: { claimName: ftgpt }
-        # The default 64 MB holds no snapshot. They need 36 bytes a parameter on one node, which
-        # count against the memory limit.
+        # The default 64 MB holds no snapshot. They count against the memory limit.
         - name: shm
           emptyDir: { medium: Memory, sizeLimit: 64Gi }

@@ -16,15 +16,73 @@ trap : TERM
 # Some versions of srun do not inherit the job's CPUs.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
-# Start one launcher on each node. With train.device=cuda the job fails, and does not train on the
-# CPU, if torch cannot use the GPUs. Your own overrides come last, so they win.
-srun --kill-on-bad-exit=0 --wait=0 \
-    ftgpt train train.device=cuda "launch.nnodes=$SLURM_JOB_NUM_NODES" "$@"
+# With train.device=cuda the job fails, and does not train on the CPU, if torch cannot use the GPUs.
+# Your own overrides come last, so they win.
+overrides=(train.device=cuda "launch.nnodes=$SLURM_JOB_NUM_NODES" "$@")
+
+# The job gives up after this many launches in a row that have saved no new step.
+max_idle_launches=3
+
+# This folder holds each node's exit status, and the last saved step of each launch.
+state=$PWD/.ftgpt-job-$SLURM_JOB_ID
+mkdir -p "$state" || exit 2
+rm -f "$state"/status-*
+
+# Runs on each node. srun returns only the highest status, which would hide a 2 behind a 75. So each
+# node writes its own down. Slurm may signal only this shell, so it passes the signals on.
+run_launcher() {
+    local state=$1 launcher status
+    shift
+    ftgpt train "$@" &
+    launcher=$!
+    trap 'kill -TERM $launcher 2>/dev/null' TERM USR1
+    while kill -0 $launcher 2>/dev/null; do
+        wait $launcher # a signal ends this wait early
+    done
+    wait $launcher
+    status=$?
+    echo $status >"$state/status-$SLURM_PROCID"
+    return $status
+}
+
+# The status of the whole job. A 0 from any node means that the run has finished, and 2 and 1 are
+# final. Any other launcher was stopped, killed or lost, so the same command can go on.
+job_status() {
+    for final in 0 2 1; do
+        if grep -qsx $final "$state"/status-*; then
+            return $final
+        fi
+    done
+    return 75
+}
+
+# Notes the step of the newest checkpoint in storage, and fails if it has stopped changing.
+makes_progress() {
+    local run step
+    run=$(ftgpt train --cfg job --resolve --package run.dir "${overrides[@]}")
+    step=$(grep -as '"event": "checkpoint".*"tier": "disk"' "${run/#\~/$HOME}/events.jsonl" |
+        tail -n 1 | grep -o '"step": [0-9]*')
+    [[ -e $state/saved ]] || echo none >"$state/saved"
+    echo "${step:-none}" >>"$state/saved"
+    # The first line of a series of equal ones is the launch that made the progress.
+    (($(uniq -c "$state/saved" | awk 'END { print $1 - 1 }') < max_idle_launches))
+}
+
+# srun does not inherit `sbatch --no-kill`. Its own flag changes nothing in a job without that one.
+srun --no-kill --kill-on-bad-exit=0 --wait=0 \
+    bash -c "$(declare -f run_launcher); run_launcher \"\$@\"" ftgpt "$state" "${overrides[@]}"
+job_status
 status=$?
 
-# 75 means "saved; run me again". A job that was cancelled, or that Slurm is requeueing by itself,
-# has saved too, but is no longer RUNNING.
+# 75 means "run me again". A job that was cancelled, or that Slurm is requeueing by itself, has
+# saved too, but is no longer RUNNING.
 if ((status == 75)) && [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    if makes_progress; then
+        scontrol requeue "$SLURM_JOB_ID"
+        exit 75
+    fi
+    echo "error: $max_idle_launches launches in a row have saved no new step; not requeueing" >&2
+    status=1
 fi
+rm -r "$state"
 exit "$status"
