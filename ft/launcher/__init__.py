@@ -2,6 +2,7 @@
 
 agent         `launch`, and the restart loop
 attribution   which rank or node caused a failure, and which nodes go on
+hang_search   leaves nodes out in turn, if hangs repeat and have no culprit
 coordinator   what the restart loop needs to know about the other nodes
 node          how a launcher is known to the others
 progress      follows the run's logs, and counts the restarts that are left

@@ -12,6 +12,7 @@ from enum import IntEnum
 from typing import Any
 
 from ft.errors import Exit
+from ft.launcher.hang_search import HangSearch
 from ft.launcher.node import Node
 
 
@@ -42,6 +43,7 @@ class NodeReport:
     failures_left: int = 1  # at 0 the node is unfit: it is left out if the others are enough
     out_of_restarts: bool = False
     reaches: dict[str, bool] = field(default_factory=dict)  # which nodes answer its pings, by id
+    small_packets_only: list[str] = field(default_factory=list)  # those that answer only these
 
 
 @dataclass
@@ -55,9 +57,12 @@ class RestartPlan:
     failed: bool = False  # the ranks did not halt by themselves
     events: list[dict[str, Any]] = field(default_factory=list)  # to log; the main cause is first
     blamed: list[str] = field(default_factory=list)  # the ids of the nodes at fault
+    search: HangSearch = field(default_factory=HangSearch)  # for a node that nobody could blame
 
     def __post_init__(self) -> None:
         self.invited = [Node(*node) for node in self.invited]  # JSON has turned them into lists
+        if isinstance(self.search, dict):
+            self.search = HangSearch(**self.search)
 
 
 @dataclass
@@ -68,6 +73,8 @@ class RoundSummary:
     reports: Mapping[str, NodeReport]  # by node id; a member that was lost has none
     waiting: Mapping[Node, bool] = field(default_factory=dict)  # to join; and whether each is unfit
     save_only: bool = False  # the group was formed only to save
+    search: HangSearch = field(default_factory=HangSearch)  # as the plan before has left it
+    now: float = 0.0  # in Unix seconds
 
 
 def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> RestartPlan:
@@ -78,19 +85,24 @@ def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> Resta
             return RestartPlan(status=report.status, message=report.refusal)
     # A rank halts only after all ranks have saved, so it is enough that one node reports a halt.
     halt_status = next((report.status for report in reports if report.status is not None), None)
-    plan = RestartPlan(failed=halt_status is None)
+    plan = RestartPlan(failed=halt_status is None, search=summary.search)
 
     connected = _connected_nodes(summary)
     survivors = [
         node for node in summary.members if node in connected and node.id in summary.reports
     ]
     _blame_missing_nodes(summary, survivors, plan)
-    _blame_suspect(summary.reports, plan)
+    has_no_culprit = _blame_suspect(summary.reports, plan)
     for node_id, report in summary.reports.items():
         if report.miscalculated and node_id not in plan.blamed:
             plan.blamed.append(node_id)
 
     fit, unfit = _candidates(summary, survivors, connected, plan.blamed)
+    if has_no_culprit and not plan.blamed:
+        _go_on_searching(summary, len(fit) - min_nodes, plan)
+    left_out = [node for node in fit if plan.search.is_left_out(node.id, summary.now)]
+    fit = [node for node in fit if node not in left_out]
+    unfit = left_out + unfit
     size = max(min_nodes, min(max_nodes, len(fit)))  # unfit nodes only make up the minimum
     plan.invited = (fit + unfit)[:size]
 
@@ -110,6 +122,18 @@ def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> Resta
         newcomers = [node for node in plan.invited if node not in survivors]
         plan.invited = (survivors + newcomers)[:max_nodes]
     return plan
+
+
+def _go_on_searching(summary: RoundSummary, can_spare: int, plan: RestartPlan) -> None:
+    """Count a hang that has no culprit, and tell the user if nodes are now left out for it."""
+    member_ids = [node.id for node in summary.members]
+    plan.search = summary.search.after_hang(member_ids, can_spare, summary.now)
+    if names := [node.name for node in summary.members if node.id in plan.search.left_out]:
+        message = (
+            f"the ranks have got stuck {plan.search.hangs} times, and none stands out as the "
+            f"cause. Trying without {', '.join(names)}, for an hour if that helps"
+        )
+        plan.events.append({"event": "warning", "message": message})
 
 
 def _candidates(
@@ -185,6 +209,8 @@ def _blame_missing_nodes(
         if node not in survivors:
             how = "cut off" if node.id in summary.reports else "lost"
             cause = f"was {how} with node {node.name}"
+            if any(node.id in report.small_packets_only for report in summary.reports.values()):
+                cause += ": small packets get through, but large ones do not"
             plan.blamed.append(node.id)
             plan.events.append(
                 {"event": "failure", "rank": first_rank, "node": node.name, "cause": cause}
@@ -195,26 +221,35 @@ def _blame_missing_nodes(
             plan.blamed.append(node.id)
 
 
-def _blame_suspect(reports: Mapping[str, NodeReport], plan: RestartPlan) -> None:
-    """Blame the most likely of the nodes' suspects, unless something else explains its symptom."""
+def _blame_suspect(reports: Mapping[str, NodeReport], plan: RestartPlan) -> bool:
+    """Blame the most likely of the nodes' suspects, unless something else explains its symptom.
+
+    Returns whether the ranks were stuck, and nothing shows on which node the cause is.
+    """
     suspects = {
         node_id: report.suspect_event for node_id, report in reports.items() if report.suspect_event
     }
     if not suspects:
-        return
+        return False
     node_id = min(suspects, key=lambda node_id: reports[node_id].suspect_key)
     symptom = reports[node_id].suspect_key[0]
     event = suspects[node_id]
 
     if symptom != Symptom.FAILED and (plan.events or not plan.failed):
-        return  # the ranks were waiting for a node that is gone, or were about to halt
+        return False  # the ranks were waiting for a node that is gone, or were about to halt
     nothing_stalled = not any(report.stalled for report in reports.values())
     if symptom > Symptom.FROZEN and event["event"] == "hang" and nothing_stalled:
-        return  # no rank hung: the group ended only because of a few missed pings
+        return False  # no rank hung: the group ended only because of a few missed pings
     plan.events.insert(0, event)
+
+    key = reports[node_id].suspect_key
+    is_tie = sum(reports[other].suspect_key == key for other in suspects) > 1
+    if symptom == Symptom.WAITING or (symptom == Symptom.NOT_WAITING and is_tie):
+        return len(reports) > 1
 
     # An error that every node raises comes from the code or the data, and not from this node.
     same_cause = [other for other in suspects.values() if other["cause"] == event["cause"]]
     raised_by_all = event["cause"].startswith("raised") and len(same_cause) == len(reports) > 1
-    if symptom != Symptom.WAITING and not raised_by_all and node_id not in plan.blamed:
+    if not raised_by_all and node_id not in plan.blamed:
         plan.blamed.append(node_id)
+    return False

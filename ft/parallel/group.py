@@ -75,6 +75,8 @@ class Group:
         size = int(os.environ["WORLD_SIZE"])
         # To dump the flight recorder's default of 2,000 entries would delay the restart.
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "500")
+        # Otherwise it does not record which collectives have started, which shows a hung GPU.
+        os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
         if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
             # One node needs only loopback. By default other machines could reach the back ends.
             os.environ.update(interface_variables(socket.if_indextoname(1)))

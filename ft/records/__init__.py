@@ -13,6 +13,7 @@ key_events    The few events that a restart needs, and the index that finds them
 settings      The settings over time: the first config, and what the decisions changed.
 incidents     Which events are incidents, and a line of text for each.
 status        Where a run is now, from the ends of its logs.
+polling       How often a launcher reads those logs.
 provenance    The software, processor and code that the run uses, and warnings when they change.
 wandb_mirror  A process that copies the metrics to Weights & Biases.
 wandb_rows    The rows that it copies: the metrics, with the incidents.

@@ -1,6 +1,7 @@
 """Writing a file so that, after a kill or a power cut, it is either complete or absent."""
 
 import contextlib
+import io
 import os
 import uuid
 from collections.abc import Iterator
@@ -49,14 +50,18 @@ def write(
     if (staged := _staging.get()) and path.parent == staged[0]:
         partial = staged[1] / partial.name
     try:
-        partial.write_bytes(content)
+        with partial.open("wb", buffering=io.DEFAULT_BUFFER_SIZE) as file:  # saves a system call
+            file.write(content)
         if flush:
             sync(partial)  # otherwise the name could reach the disk before the content
         if exclusive:
             os.link(partial, path)  # unlike a rename, this never replaces a file, even on NFS
         else:
             partial.replace(path)
-    finally:
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    if exclusive:
         partial.unlink(missing_ok=True)
     if flush:
         sync(path.parent)

@@ -38,9 +38,14 @@ class HangDump:
             last_of_each_group = {entry["pg_id"]: entry["collective_seq_id"] for entry in entries}
             entered += sum(last_of_each_group.values())
             # We look at "retired", because on gloo an entry's "state" stays "scheduled".
-            pending = [entry["profiling_name"] for entry in entries if not entry["retired"]]
+            pending = [entry for entry in entries if not entry["retired"]]
+            if _records_starts(entries):
+                # The host runs ahead, so all ranks have enqueued the same collectives. A GPU that
+                # hangs never starts its next one, while the other GPUs start it and wait.
+                entered -= sum(entry["state"] == "scheduled" for entry in pending)
+                pending = [entry for entry in pending if entry["state"] == "started"]
             if pending and not waiting_in:
-                waiting_in = pending[0]
+                waiting_in = pending[0]["profiling_name"]
         records["window"] = asdict(shared_memory.progress)
         return cls(stacks, records, entered, waiting_in)
 
@@ -54,6 +59,11 @@ def stack_file(folder: Path, rank: int) -> Path:
     """The file for a rank's stacks. This creates `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"rank-{rank}-stack.txt"
+
+
+def _records_starts(entries: list[dict[str, Any]]) -> bool:
+    """Whether the back end notes when a collective starts. Only NCCL does, with timing enabled."""
+    return any(entry.get("time_discovered_started_ns") for entry in entries)
 
 
 def _is_peer_tier(entry: dict[str, Any]) -> bool:

@@ -51,8 +51,11 @@ def agree_on_plan(
                 if node.id not in reports and (report := round_.report(index)):
                     reports[node.id] = report
             if overdue_s > 0 or _has_enough_reports(members, reports):
-                save_only = round_.plan_before.save_only
-                summary = RoundSummary(members, reports, round_.waiting_nodes(), save_only)
+                before = round_.plan_before
+                waiting = round_.waiting_nodes()
+                summary = RoundSummary(
+                    members, reports, waiting, before.save_only, before.search, time.time()
+                )
                 proposal = plan_restart(summary, *config.node_range())
                 if round_.propose_plan(proposal):
                     for event in proposal.events:
@@ -70,6 +73,8 @@ def _has_enough_reports(members: Sequence[Node], reports: Mapping[str, NodeRepor
     is_majority = 2 * len(reports) > len(members)
     missing = [node for node in members if node.id not in reports]
     more_may_come = any(
-        report.reaches.get(node.id) for node in missing for report in reports.values()
+        report.reaches.get(node.id) or node.id in report.small_packets_only
+        for node in missing
+        for report in reports.values()
     )
     return is_majority and not more_may_come

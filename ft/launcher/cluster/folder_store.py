@@ -5,8 +5,8 @@ would freeze every other launcher.
 
 Here the key `a/b` is the files `a/b@1`, `a/b@2` and so on, and the last of them has the value.
 `compare_set` creates the next file, which only one writer can do. `set` replaces the last file, so
-a key that is set for months stays one file. Do not call both on one key at the same time: the
-`set` could be lost.
+a key that is set for months stays one file. Do not `set` a key again once `compare_set` has
+changed it: that `set` could be lost.
 """
 
 import os
@@ -33,6 +33,7 @@ class FolderStore(dist.Store):
         super().__init__()
         self._folder = folder
         self._timeout_s = timeout_s
+        self._set_versions: dict[str, int] = {}  # of the keys whose last `set` has succeeded
 
     def check(self, keys: list[str]) -> bool:
         return all(self._last_version(key) > 0 for key in keys)
@@ -46,8 +47,10 @@ class FolderStore(dist.Store):
         return self._read(key, version)
 
     def set(self, key: str, value: str | bytes) -> None:
-        version = max(self._last_version(key), 1)
+        # The launchers set their heartbeat all the time, so we list its folder only once.
+        version = self._set_versions.pop(key, None) or max(self._last_version(key), 1)
         self._write(key, version, _as_bytes(value))
+        self._set_versions[key] = version
 
     def compare_set(
         self, key: str, expected_value: str | bytes, desired_value: str | bytes

@@ -7,10 +7,12 @@ round, a launcher is either a member of the group, or waits outside it for a lat
 import contextlib
 import functools
 import math
+import random
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from typing import Any
 
 import torch.distributed as dist
 
@@ -18,17 +20,23 @@ from ft.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Symptom
 from ft.launcher.cluster import agreement, election, network, rendezvous
 from ft.launcher.cluster.failure_budget import FailureBudget
-from ft.launcher.cluster.node_monitor import NodeMonitor
+from ft.launcher.cluster.node_monitor import NodeMonitor, StorePoll
 from ft.launcher.cluster.rounds import Round
 from ft.launcher.cluster.store import Store, in_background
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import AssignRanks, FormedGroup, LaunchEnded, Wait
 from ft.launcher.node import Node
+from ft.records import polling
+from ft.records.generations import Superseded
 from ft.records.run_dir import RunDir
 
 # A group counts as dead if it has sent no heartbeat for this long, and answers no ping.
 HEARTBEAT_TIMEOUT_S = 6.0
 _OUTSIDE_POLL_S = 0.2
+_STAND_BY_S = 60.0  # a waiting node reads all of the round again after this long
+# One group can be superseded once, by the late claim of a rank that was frozen. If it happens this
+# often in an hour, and then again, there is a second group.
+_MOST_TAKEOVERS = 2
 _FAILED_JOIN_TIMEOUT_S = 1.0  # how soon a round is given up if our own rendezvous call has raised
 _PINGS_PER_WAITING_NODE = 3  # about this many members ping each waiting node when a group ends
 
@@ -50,6 +58,7 @@ class Cluster:
         self._run = run
         self._min_nodes, self._max_nodes = config.node_range()
         self._failures = FailureBudget(config.max_node_failures)
+        self._takeovers = FailureBudget(_MOST_TAKEOVERS)
         self._ping_server = network.PingServer(addr)
         name = config.node or socket.gethostname()
         self.me = Node(self._ping_server.id, name, addr, self._ping_server.port, nproc)
@@ -69,6 +78,7 @@ class Cluster:
         self._waiting_reason = ""  # the last that we logged
         self._heartbeat_nonce = ""  # the last that we saw
         self._heartbeat_seen_at = time.monotonic()
+        self._may_stand_by_at = 0.0
 
         # About the last group of which this node was a member.
         self.save_only = False
@@ -88,6 +98,7 @@ class Cluster:
         )
 
     def close(self) -> None:
+        polling.wake_up(self._run)
         if self._monitor:
             self._monitor.close()
         self._workers_store = None
@@ -131,7 +142,7 @@ class Cluster:
         if leaving and len(invited) < self._min_nodes and not round_.plan_before.save_only:
             # We cannot wait for more nodes. Those that are here form a group only to save.
             round_.propose_plan(RestartPlan(invited, save_only=True))
-            round_.announce_end()  # in case this round has formed just now
+            self._announce_end()  # in case this round has formed just now
         elif self._is_overdue():
             round_.give_up()  # a node has died or frozen in the rendezvous, or too few have come
             if not self._members:
@@ -176,31 +187,59 @@ class Cluster:
         self._waiting_reason = ""
         self.save_only = self._round.plan_before.save_only
         node_range = self._config.node_range()
-        self._monitor = NodeMonitor(self._round, members, self.me, node_range, self._failures)
+        self._monitor = NodeMonitor(
+            self._round, members, self.me, node_range, self._failures, self._ping_server
+        )
+        polling.calm_down(self._run)
 
     def _wait_outside(self, members: list[Node], wait: Wait) -> None:
         """Ask to join the group that runs without us, or end its round if all members are dead."""
         if self.me in members:
-            self._round.announce_end()  # the others count on us, but our rendezvous has failed
+            self._announce_end()  # the others count on us, but our rendezvous has failed
         time.sleep(_OUTSIDE_POLL_S)
         unfit = self._failures.is_unfit()
         has_asked = self._round.waiting_nodes().get(self.me) == unfit  # ask again if that changed
         if has_asked and not self._heartbeat_has_stopped():
+            if time.monotonic() > self._may_stand_by_at:
+                self._stand_by(members, wait)
             return
         answers = self._ping(members).values()
+        is_spare = len(members) == self._max_nodes
         if not any(answers) and self._heartbeat_has_stopped():
-            self._round.announce_end()
+            self._announce_end()
             self._agree_on_plan(members, wait, ended_at=time.monotonic())
-        elif not all(answers):
+        # A spare need not reach all: it may be about to replace the one that it cannot reach.
+        elif not (any(answers) if is_spare else all(answers)):
             self._log_waiting("cut off")
         elif not has_asked:
             self._round.add_waiting_node(self.me, unfit)
-            if unfit:
+            network.wake(members)
+            if unfit or self._round.plan_before.search.is_left_out(self.me.id, time.time()):
                 self._log_waiting("unfit")
-            elif len(members) == self._max_nodes:
-                self._log_waiting("spare")
             else:
-                self._log_waiting("joining")
+                self._log_waiting("spare" if is_spare else "joining")
+
+    def _stand_by(self, members: list[Node], wait: Wait) -> None:
+        """Wait while the group is well, with few calls on the store. We ping a member instead."""
+        member = random.Random(self.me.id).choice(members)
+        poll = StorePoll(self._round, self._ping_server)
+        until = time.monotonic() + _STAND_BY_S
+        answered_at = None
+        while network.ping(member):
+            answered_at = time.monotonic()
+            if poll.is_due() and (self._round.has_ended() or not self._round.has_own_request()):
+                break
+            polling.calm_down(self._run)
+            if wait() or time.monotonic() > until:
+                return
+            time.sleep(_OUTSIDE_POLL_S)
+        else:
+            # Each ping to a silent node takes long, and the next group must not wait for that.
+            self._may_stand_by_at = time.monotonic() + 2 * HEARTBEAT_TIMEOUT_S
+        polling.wake_up(self._run)
+        if answered_at:  # we have not followed the heartbeat, but the group was alive until then
+            self._heartbeat_nonce = self._round.last_heartbeat().nonce
+            self._heartbeat_seen_at = answered_at
 
     def _heartbeat_has_stopped(self) -> bool:
         nonce = self._round.last_heartbeat().nonce
@@ -230,18 +269,18 @@ class Cluster:
 
     def attribute_failure(self, make_report: Callable[[], NodeReport], wait: Wait) -> RestartPlan:
         assert self._monitor
+        polling.wake_up(self._run)
         report = None
         deadline = time.monotonic() + self._config.timeout
         while time.monotonic() < deadline:  # this repeats only while the store is out of reach
             with self._tolerating_store_errors():
-                self._round.announce_end()  # first, so that all nodes make their reports at once
+                self._announce_end()  # first, so that all nodes make their reports at once
                 ended_at = time.monotonic()
-                pings = in_background(
-                    functools.partial(self._ping, self._members, self._share_of_waiting_nodes())
-                )
+                nodes = network.neighbours(self._members, self.me)
+                nodes.update(self._share_of_waiting_nodes())
+                pings = in_background(functools.partial(network.probe_all, nodes))
                 report = report or make_report()
-                report.failures_left = self._failures.left()
-                report.reaches = pings.result()
+                self._complete(report, pings.result())
                 self._round.write_report(self._members.index(self.me), report)
                 plan = self._agree_on_plan(self._members, wait, ended_at)
                 self._monitor.close()
@@ -258,6 +297,30 @@ class Cluster:
         if report.suspect_event and report.suspect_key[0] == Symptom.FAILED:
             self._run.log_event(**report.suspect_event)
         raise self._timed_out(self._store_error)
+
+    def _announce_end(self) -> None:
+        """End the round, and wake the other nodes so that they see it."""
+        is_first = self._round.announce_end()
+        members = self._round.members() or []
+        if is_first:
+            network.wake({*members, *self._round.waiting_nodes()} - {self.me})
+        else:  # the first may be on the other side of a split
+            network.wake(network.neighbours(members, self.me))
+
+    def _complete(self, report: NodeReport, answers: dict[str, network.Answer]) -> None:
+        """Add what the launcher knows beyond its workers."""
+        report.failures_left = self._failures.left()
+        report.reaches = {node: answer == network.Answer.FULL for node, answer in answers.items()}
+        report.small_packets_only = [
+            node for node, answer in answers.items() if answer == network.Answer.SMALL_PACKETS_ONLY
+        ]
+        if _is_takeover(report.suspect_event) and self._takeovers.left() <= 0:
+            report.status = Exit.BAD_INPUT
+            report.refusal = (
+                f"two groups of nodes are training in {self._run.path}, and keep taking it from "
+                "each other. This one stops. Give each job its own run.dir, and give the nodes of "
+                "one job a launch.endpoint that is the same server for all of them"
+            )
 
     def _share_of_waiting_nodes(self) -> list[Node]:
         """The waiting nodes that this member pings. The members divide them among themselves."""
@@ -301,6 +364,8 @@ class Cluster:
         """Go on to the round that follows from the current round's plan."""
         if self.me.id in plan.blamed:
             self._failures.spend()
+        if any(map(_is_takeover, plan.events)):
+            self._takeovers.spend()
         invited_only = plan.save_only or len(plan.invited) >= self._min_nodes
         self._go_to_round(self._round.number + 1, plan, invited_only)
 
@@ -309,12 +374,13 @@ class Cluster:
     ) -> None:
         self._round = Round(self._store, number, plan_before, invited_only)
         self._attempt = None
+        polling.wake_up(self._run)
 
     # Shared by the parts above.
 
-    def _ping(self, members: list[Node], others: Sequence[Node] = ()) -> dict[str, bool]:
-        """Ping our neighbours among `members`, and all of `others`."""
-        return network.ping_all(network.neighbours(members, self.me) | set(others))
+    def _ping(self, members: list[Node]) -> dict[str, bool]:
+        """Ping our neighbours among `members`."""
+        return network.ping_all(network.neighbours(members, self.me))
 
     @contextlib.contextmanager
     def _tolerating_store_errors(self) -> Iterator[None]:
@@ -332,3 +398,8 @@ class Cluster:
         return LaunchEnded.stopped(
             f"node {self.me.name} stops after {self._config.timeout:g} s: {problem}"
         )
+
+
+def _is_takeover(event: dict[str, Any] | None) -> bool:
+    """Whether a rank has failed because another group has claimed the run."""
+    return event is not None and event.get("cause", "").startswith(f"raised {Superseded.__name__}")

@@ -1,17 +1,23 @@
 """The servers that this node runs, and pings to other nodes."""
 
 import contextlib
+import math
 import socket
 import threading
+import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
 
 import torch.distributed as dist
 
 from ft.launcher.node import Node
 
 PING_TIMEOUT_S = 1.5
+# It fills a jumbo frame of 9,000 bytes, and TCP still sends it without waiting for an answer.
+_LARGE_MESSAGE = bytes(12_000)
+_WAKE_MESSAGE = b"wake"
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int]:
@@ -30,22 +36,44 @@ def serve_store(addr: str, port: int = 0) -> dist.TCPStore:
     )
 
 
-class PingServer:
-    """Answers each connection with this launcher's id.
+class Answer(IntEnum):
+    """How far a ping got."""
 
-    Accepting a connection would prove too little: the kernel does that for a frozen process too.
+    NONE = 0
+    SMALL_PACKETS_ONLY = 1  # as with a wrong MTU. No collective gets through such a link.
+    FULL = 2
+
+
+class PingServer:
+    """Answers pings, and notes when another launcher has asked this one to look at the store.
+
+    It answers with this launcher's id, and then sends a large message back. Accepting a connection
+    would prove too little: the kernel does that for a frozen process too.
     """
 
     def __init__(self, addr: str) -> None:
         self._listener = socket.create_server((addr, 0), backlog=socket.SOMAXCONN)
         self.id = uuid.uuid4().hex
         self.port = self._listener.getsockname()[1]
+        self.woken_at = -math.inf  # by `time.monotonic`
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
         while self._listener.fileno() >= 0:  # until it is closed
-            with contextlib.suppress(OSError), self._listener.accept()[0] as connection:
-                connection.sendall(self.id.encode())
+            with contextlib.suppress(OSError):
+                connection, _ = self._listener.accept()
+                # On a thread, so that a bad link to one node delays no answer to another.
+                threading.Thread(target=self._answer, args=[connection], daemon=True).start()
+
+    def _answer(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError), connection, connection.makefile("rb") as reader:
+            connection.settimeout(2 * PING_TIMEOUT_S)
+            connection.sendall(self.id.encode())
+            message = reader.read(len(_LARGE_MESSAGE))
+            if message == _WAKE_MESSAGE:
+                self.woken_at = time.monotonic()
+            else:
+                connection.sendall(message)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -53,20 +81,53 @@ class PingServer:
         self._listener.close()
 
 
-def ping(node: Node) -> bool:
-    """Whether the node's launcher is running, and can be reached from here."""
+def probe(node: Node) -> Answer:
+    """Ping a node's launcher, first with small packets, and then with large ones both ways."""
+    answer = Answer.NONE
     try:
-        with socket.create_connection((node.addr, node.port), PING_TIMEOUT_S) as connection:
-            return connection.recv(len(node.id)) == node.id.encode()
+        with _connect(node) as connection, connection.makefile("rb") as reader:
+            if reader.read(len(node.id)) != node.id.encode():
+                return Answer.NONE
+            answer = Answer.SMALL_PACKETS_ONLY
+            connection.sendall(_LARGE_MESSAGE)
+            is_whole = reader.read(len(_LARGE_MESSAGE)) == _LARGE_MESSAGE
+            return Answer.FULL if is_whole else Answer.NONE
+    except TimeoutError:
+        return answer
     except OSError:
-        return False
+        return Answer.NONE
+
+
+def ping(node: Node) -> bool:
+    """Whether the node's launcher is running, and its ranks could talk to ours."""
+    return probe(node) == Answer.FULL
+
+
+def probe_all(nodes: Collection[Node]) -> dict[str, Answer]:
+    """Ping the nodes at the same time. Returns each one's answer, by its id."""
+    with ThreadPoolExecutor(len(nodes) + 1) as pool:  # + 1, because a pool cannot be empty
+        answers = pool.map(probe, nodes)
+        return {node.id: answer for node, answer in zip(nodes, answers, strict=True)}
 
 
 def ping_all(nodes: Collection[Node]) -> dict[str, bool]:
-    """Ping the nodes at the same time. Returns whether each one answered, by its id."""
-    with ThreadPoolExecutor(len(nodes) + 1) as pool:  # + 1, because a pool cannot be empty
-        answers = pool.map(ping, nodes)
-        return {node.id: answered for node, answered in zip(nodes, answers, strict=True)}
+    return {node_id: answer == Answer.FULL for node_id, answer in probe_all(nodes).items()}
+
+
+def wake(nodes: Iterable[Node]) -> None:
+    """Ask these launchers to look at the store. This does not wait, and may not arrive."""
+
+    def wake_one(node: Node) -> None:
+        with contextlib.suppress(OSError), _connect(node) as connection:
+            if connection.recv(len(node.id)) == node.id.encode():
+                connection.sendall(_WAKE_MESSAGE)
+
+    for node in nodes:
+        threading.Thread(target=wake_one, args=[node], daemon=True).start()
+
+
+def _connect(node: Node) -> socket.socket:
+    return socket.create_connection((node.addr, node.port), PING_TIMEOUT_S)
 
 
 def neighbours(nodes: Collection[Node], me: Node) -> set[Node]:

@@ -1,7 +1,9 @@
 """Watches the other nodes while the ranks train. torchelastic looks only for nodes that join."""
 
 import contextlib
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from ft.launcher.cluster import network
@@ -14,6 +16,41 @@ from ft.launcher.node import Node
 MISSED_PINGS = 3
 _POLL_END_EVERY_S = 0.2
 _PING_EVERY_S = 0.5
+# A store in a folder is read seldom, because a shared file system pays for each call. A launcher
+# that has written something wakes the others over the network, so nothing is noticed later.
+_QUIET_POLL_END_EVERY_S = 2.0  # a member that no wake reaches must still report in time
+_QUIET_HEARTBEAT_EVERY_S = 2.0
+_QUIET_KEEP_MEMBERS_EVERY_S = 4.0
+_QUIET_POLL_WAITING_EVERY_S = 10.0
+_AWAKE_S = 3.0  # for this long after a wake, since a new file may take a moment to show
+
+
+class StorePoll:
+    """Tells when to look at the store again.
+
+    Args:
+        round_: The round whose keys are read.
+        ping_server: Knows when another launcher has last woken this one.
+        quiet_every_s: The time between two looks at a folder, if nobody wakes this launcher.
+    """
+
+    def __init__(
+        self,
+        round_: Round,
+        ping_server: network.PingServer | None,
+        quiet_every_s: float = _QUIET_POLL_END_EVERY_S,
+    ) -> None:
+        self._ping_server = ping_server
+        self._quiet_every_s = quiet_every_s if round_.is_in_folder else 0
+        self._last_look = -math.inf
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        is_awake = self._ping_server and self._last_look < self._ping_server.woken_at + _AWAKE_S
+        if not is_awake and now - self._last_look < self._quiet_every_s:
+            return False
+        self._last_look = now
+        return True
 
 
 class NodeMonitor:
@@ -28,6 +65,7 @@ class NodeMonitor:
         me: This node.
         node_range: The smallest and the largest number of nodes in a group.
         failures: This node's recent failures.
+        ping_server: This node's, by which other launchers wake it.
     """
 
     def __init__(
@@ -37,6 +75,7 @@ class NodeMonitor:
         me: Node,
         node_range: tuple[int, int],
         failures: FailureBudget,
+        ping_server: network.PingServer,
     ) -> None:
         self.group_ended = False  # another node has said so, or our neighbour does not answer
         self.wants_regroup = False  # to take in a waiting node, or to leave this one out
@@ -46,6 +85,11 @@ class NodeMonitor:
         self._min_nodes, self._max_nodes = node_range
         self._failures = failures
         self._missed_pings = 0
+        self._was_unfit = False
+        self._end_poll = StorePoll(round_, ping_server)
+        self._waiting_poll = StorePoll(round_, ping_server, _QUIET_POLL_WAITING_EVERY_S)
+        self._heartbeat_poll = StorePoll(round_, None, _QUIET_HEARTBEAT_EVERY_S)
+        self._members_poll = StorePoll(round_, None, _QUIET_KEEP_MEMBERS_EVERY_S)
         self._closed = threading.Event()
         self._repeat(self._poll_end, _POLL_END_EVERY_S)
         self._repeat(self._ping_neighbour, _PING_EVERY_S)
@@ -63,7 +107,8 @@ class NodeMonitor:
         threading.Thread(target=loop, daemon=True).start()
 
     def _poll_end(self) -> None:
-        if self._round.has_ended():
+        # After a missed ping we may be cut off, and then no wake would reach us.
+        if (self._missed_pings or self._end_poll.is_due()) and self._round.has_ended():
             self.group_ended = True
 
     def _ping_neighbour(self) -> None:
@@ -77,14 +122,26 @@ class NodeMonitor:
             self.group_ended = True
 
     def _send_heartbeat_and_check_members(self) -> None:
-        self._round.send_heartbeat()
+        if self._heartbeat_poll.is_due():
+            self._round.send_heartbeat()
         is_first = self._me == self._members[0]
+        if is_first and self._members_poll.is_due():
+            self._round.keep_members()
+
         is_unfit = self._failures.is_unfit()
-        if is_first:
-            self._round.members()  # this writes them again if the store has come back empty
+        has_changed = is_unfit != self._was_unfit
+        self._was_unfit = is_unfit
         # The first member looks for nodes to add. An unfit one looks for a node to replace it.
-        if is_unfit or (is_first and len(self._members) < self._max_nodes):
-            fit = [node for node, unfit in self._round.waiting_nodes().items() if not unfit]
+        looks = is_unfit or (is_first and len(self._members) < self._max_nodes)
+        if looks and not self.wants_regroup and (has_changed or self._waiting_poll.is_due()):
             is_not_needed = is_unfit and len(self._members) > self._min_nodes
-            if is_not_needed or any(network.ping_all(fit).values()):
+            if is_not_needed or any(network.ping_all(self._fit_waiting_nodes()).values()):
                 self.wants_regroup = True
+
+    def _fit_waiting_nodes(self) -> list[Node]:
+        search = self._round.plan_before.search
+        return [
+            node
+            for node, unfit in self._round.waiting_nodes().items()
+            if not unfit and not search.is_left_out(node.id, time.time())
+        ]

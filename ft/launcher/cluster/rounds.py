@@ -52,8 +52,10 @@ class Round:
         self.plan_before = plan_before
         self.invited_only = invited_only
         self.began = time.monotonic()  # when this launcher came to the round
+        self.is_in_folder = store.is_in_folder
         self._store = store
         self._members: list[Node] | None = None
+        self._own_request = ""  # the key of this node's last request to join
 
     def rendezvous_store(self) -> dist.Store:
         """A new connection for the round's rendezvous, whose calls may block it for a long time."""
@@ -69,6 +71,11 @@ class Round:
             self.write_members(self._members)
         return self._members
 
+    def keep_members(self) -> None:
+        """Write the members again if the store has lost them."""
+        if not self._has("members"):
+            self.members()
+
     def write_members(self, members: list[Node]) -> None:
         self._write_once("members", members)
 
@@ -80,6 +87,11 @@ class Round:
         index = 0
         while not self._write_once(f"waiting-{index}", [node, unfit]):
             index += 1
+        self._own_request = f"waiting-{index}"
+
+    def has_own_request(self) -> bool:
+        """Whether the store still has what `add_waiting_node` wrote last."""
+        return self._has(self._own_request)
 
     def waiting_nodes(self) -> dict[Node, bool]:
         """Each node that would like to join, and whether it last said that it is unfit."""
@@ -91,11 +103,12 @@ class Round:
             index += 1
         return waiting
 
-    def announce_end(self) -> None:
-        self._write_once("ended", True)
+    def announce_end(self) -> bool:
+        """Returns whether this node is the first to do so."""
+        return self._write_once("ended", True)
 
     def has_ended(self) -> bool:
-        return bool(self._read("ended"))
+        return self._has("ended")
 
     def write_report(self, member: int, report: NodeReport) -> None:
         self._write_once(f"report-{member}", asdict(report))
@@ -119,6 +132,9 @@ class Round:
         """The last heartbeat from any node. It may come from another round."""
         stored = self._store.read("heartbeat")
         return GroupHeartbeat(*stored) if stored else GroupHeartbeat(0, "")
+
+    def _has(self, name: str) -> bool:
+        return self._store.has(f"{self.number}/{name}")
 
     def _read(self, name: str) -> Any:
         return self._store.read(f"{self.number}/{name}")

@@ -56,6 +56,13 @@ class Store:
 
         return cls(connect, endpoint)
 
+    @property
+    def is_in_folder(self) -> bool:
+        return self._endpoint is None
+
+    def has(self, key: str) -> bool:
+        return self._call(lambda client: client.check([key]))
+
     def read(self, key: str) -> Any:
         """The key's value, or None if it is not set."""
         text = self._call(lambda client: client.get(key) if client.check([key]) else None)

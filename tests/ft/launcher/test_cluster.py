@@ -10,7 +10,7 @@ import pytest
 
 from ft import LaunchConfig, RunDir
 from ft.launcher.attribution import NodeReport
-from ft.launcher.cluster import election, membership, network, rendezvous
+from ft.launcher.cluster import election, membership, network, node_monitor, rendezvous
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.cluster.store import Store, in_background
 from ft.launcher.node import Node
@@ -109,6 +109,28 @@ def test_a_node_that_waits_for_more_saves_before_it_leaves(node):
 
     assert a.form_group(assign, wait_and_leave).group.group_world_size == 1
     assert a.save_only
+
+
+def test_news_reaches_nodes_that_no_longer_poll_the_folder(node, monkeypatch):
+    monkeypatch.setattr(node_monitor.StorePoll.__init__, "__defaults__", (1e9,))
+    monkeypatch.setattr(node_monitor, "_QUIET_POLL_WAITING_EVERY_S", 1e9)
+    members = [node(name, "2:3", last_call=0.1) for name in "ab"]
+    form(*members)
+    first = next(member for member in members if member.me == member._members[0])
+    while first._monitor._waiting_poll._last_look < 0:
+        wait()
+
+    start_forming(node("c", "2:3"))
+    while not first.wants_regroup():
+        wait()
+    a, b = members
+    while b._monitor._end_poll.is_due():  # until c's wake has worn off
+        wait()
+    plan = in_background(lambda: a.attribute_failure(NodeReport, wait))
+    while not b.ended_elsewhere():
+        wait()
+    assert len(b.attribute_failure(NodeReport, wait).invited) == 3
+    assert not plan.result().events
 
 
 def test_a_process_that_does_not_run_does_not_answer():
