@@ -16,11 +16,13 @@ from typing import Any
 from tqdm import tqdm
 
 from ft.records import jsonl, messages
+from ft.records.polling import Poll
 from ft.records.run_dir import RunDir
 
 __all__ = ["show"]
 
 _REFRESH_S = 0.5
+_QUIET_REFRESH_S = 20.0  # of a quiet launcher whose output is no terminal
 _STATUS_EVERY_S = 10.0  # where the output is no terminal, and so has no progress bar
 # These events can come very often, so each is shown at most once in so many seconds for a tier.
 _QUIET_S = {"interval": 600.0, "skip": 10.0}
@@ -36,12 +38,14 @@ def show(run: RunDir) -> Iterator[None]:
         run: The run to follow.
     """
     console = Console(run)
+    poll = Poll(run, _QUIET_REFRESH_S)
     done = threading.Event()
 
     def follow() -> None:
         with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to stop
             while not done.wait(_REFRESH_S):
-                console.refresh()
+                if sys.stdout.isatty() or poll.is_due():
+                    console.refresh()
             console.refresh()
             console.close()
 

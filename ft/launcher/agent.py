@@ -228,6 +228,8 @@ class _Agent(SimpleElasticAgent):
         assert workers
         if any(result.finished for result in workers.results()):
             return RestartPlan(status=Exit.FINISHED)
+        if self._progress.has_finished(fresh=True):
+            return RestartPlan(status=Exit.FINISHED)
         plan = self._coordinator.attribute_failure(lambda: self._make_report(workers), self._wait)
         for event in plan.events:
             if event["event"] == "hang":

@@ -2,10 +2,12 @@
 
 import contextlib
 
+from ft.records.polling import Poll
 from ft.records.run_dir import RunDir
 
 # Days may pass between two restarts. The ends of the logs are enough to show how far the run got.
 _TAIL_BYTES = 1 << 18
+_QUIET_READ_EVERY_S = 60.0
 
 
 class Progress:
@@ -18,13 +20,16 @@ class Progress:
     def __init__(self, run: RunDir, max_restarts: int) -> None:
         self.generation = 0  # the highest in the logs
         self._logs = [run.follow(run.metrics_file), run.follow(run.events_file)]
+        self._poll = Poll(run, _QUIET_READ_EVERY_S)
         self._max_restarts = max_restarts
         self._restarts_left = max_restarts
         self._furthest = {"step": 0, "checkpoint": 0}  # the highest step that was made, and saved
         self._finished = False
 
-    def has_finished(self) -> bool:
-        self._read_logs()
+    def has_finished(self, *, fresh: bool = False) -> bool:
+        """Unless it must be `fresh`, a quiet launcher's answer may be a minute old."""
+        if fresh or self._poll.is_due():
+            self._read_logs()
         return self._finished
 
     def is_out_of_restarts(self) -> bool:
