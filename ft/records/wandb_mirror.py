@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from ft.launcher.local.child import Child, send
-from ft.records import durable, jsonl
+from ft.records import durable, jsonl, presence
 from ft.records.run_dir import RunDir
 from ft.records.wandb_rows import WandbRows
 
@@ -31,7 +31,8 @@ from ft.records.wandb_rows import WandbRows
 LEAST_PART_ROWS = 10_000
 MOST_PART_ROWS = 100_000
 
-_POLL_S = 1.0
+_POLL_S = 15.0  # each poll makes about 30 calls on the run folder
+_NEXT_TURN_S = 300.0
 _ROWS_PER_POLL = 100
 _ROWS_WORTH_KEEPING = 1000  # in a part that the timeout cuts short
 
@@ -108,11 +109,18 @@ def _mirror_process(connection: Connection, config: WandbConfig, run: RunDir) ->
     with (run.path / "wandb" / "lock").open("w") as lock:
         # Every node starts a mirror. One works, and the others wait here in case it dies.
         fcntl.flock(lock, fcntl.LOCK_EX)
+        # Where that lock is local to a node, they wait here.
         training_ended = connection.poll()
-        if training_ended and _is_complete(config, run):
-            is_done = True
-        else:
-            is_done = _copy_or_warn(connection, config, run)
+        while not (turn := presence.take_turn(run.path / "wandb" / "turns")):
+            if training_ended:
+                send(connection, "done")  # the launcher of the working mirror warns if it fails
+                return
+            training_ended = connection.poll(_NEXT_TURN_S)
+        with contextlib.closing(turn):
+            if training_ended and _is_complete(config, run):
+                is_done = True
+            else:
+                is_done = _copy_or_warn(connection, config, run)
     send(connection, "done" if is_done else None)
 
 

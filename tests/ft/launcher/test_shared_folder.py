@@ -39,11 +39,13 @@ def test_nodes_that_cannot_see_each_others_locks_form_one_group(
     mount, nodes, run, ends_as_if_undisturbed
 ):
     settings = [*RUNNING, "launch.nnodes=1:2", "launch.last_call=500"]
+    settings += ["wandb.mode=offline", "wandb.timeout=500"]
     a, b = (nodes(name, *settings, mount(name))[0] for name in "ab")
     training_on(a, "ab")
     assert "is already running (process" in run(*RUNNING, status=2).output
     stop(a, b)
     assert len(a.events("launch")) == 1
+    assert len(list(a.run.path.glob("wandb/offline-run-*"))) == 1
     assert field(a.run, "failure", "cause") == []
     ends_as_if_undisturbed(a.run)
 
