@@ -50,7 +50,7 @@ def agree_on_plan(
             for index, node in enumerate(members):
                 if node.id not in reports and (report := round_.report(index)):
                     reports[node.id] = report
-            if overdue_s > 0 or _has_enough_reports(members, reports):
+            if overdue_s > 0 or _has_enough_reports(round_, members, reports):
                 before = round_.plan_before
                 waiting = round_.waiting_nodes()
                 summary = RoundSummary(
@@ -65,16 +65,19 @@ def agree_on_plan(
     return plan
 
 
-def _has_enough_reports(members: Sequence[Node], reports: Mapping[str, NodeReport]) -> bool:
-    """Whether a majority has reported, and none of them can reach a member that has not.
+def _has_enough_reports(
+    round_: Round, members: Sequence[Node], reports: Mapping[str, NodeReport]
+) -> bool:
+    """Whether a majority has reported, and no other member shows a sign of life.
 
     A minority must wait for the timeout, because it may be the side that is cut off.
     """
-    is_majority = 2 * len(reports) > len(members)
-    missing = [node for node in members if node.id not in reports]
-    more_may_come = any(
-        report.reaches.get(node.id) or node.id in report.small_packets_only
-        for node in missing
-        for report in reports.values()
-    )
-    return is_majority and not more_may_come
+    if 2 * len(reports) <= len(members):
+        return False
+    for index, node in enumerate(members):
+        if node.id in reports:
+            continue
+        is_reached = any(report.reaches.get(node.id) for report in reports.values())
+        if is_reached or round_.has_promised_report(index):
+            return False
+    return True

@@ -275,6 +275,7 @@ class Cluster:
         while time.monotonic() < deadline:  # this repeats only while the store is out of reach
             with self._tolerating_store_errors():
                 self._announce_end()  # first, so that all nodes make their reports at once
+                self._round.promise_report(self._members.index(self.me))
                 ended_at = time.monotonic()
                 nodes = network.neighbours(self._members, self.me)
                 nodes.update(self._share_of_waiting_nodes())

@@ -8,6 +8,7 @@ and then for a last call, even though all surviving nodes are already there.
     N/members     the nodes of round N; an empty list if it was given up before it formed
     N/waiting-I   a node that is not a member, and would like to join
     N/ended       some node has seen the group end, and asks all members to report
+    N/seen-I      member I has seen that, so its report is on the way
     N/report-I    what member I saw
     N/plan        the cause of the end, and who is invited to round N + 1
     heartbeat     keeps changing while some member is alive. A node that cannot reach the members
@@ -109,6 +110,12 @@ class Round:
 
     def has_ended(self) -> bool:
         return self._has("ended")
+
+    def promise_report(self, member: int) -> None:
+        self._write_once(f"seen-{member}", True)
+
+    def has_promised_report(self, member: int) -> bool:
+        return self._has(f"seen-{member}")
 
     def write_report(self, member: int, report: NodeReport) -> None:
         self._write_once(f"report-{member}", asdict(report))
