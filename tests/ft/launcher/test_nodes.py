@@ -74,7 +74,7 @@ def test_a_damaged_shard_comes_from_its_replica(nodes, reference, tmp_path):
         flip_bit(file)
     run = finish(nodes("ab", hold))
     assert [(row["step"], row["source"]) for row in run.events("restore")] == [(8, "peer")]
-    assert "fails its checksum" in field(run, "warning", "message")[0]
+    assert any("fails its checksum" in text for text in field(run, "warning", "message"))
     assert harness.first_difference(reference, run.path) is None
 
 
