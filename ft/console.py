@@ -22,7 +22,7 @@ from ft.records.run_dir import RunDir
 __all__ = ["show"]
 
 _REFRESH_S = 0.5
-_QUIET_REFRESH_S = 20.0  # of a quiet launcher whose output is no terminal
+_QUIET_REFRESH_S = 30.0  # of a quiet launcher whose output is no terminal
 _STATUS_EVERY_S = 10.0  # where the output is no terminal, and so has no progress bar
 # These events can come very often, so each is shown at most once in so many seconds for a tier.
 _QUIET_S = {"interval": 600.0, "skip": 10.0}
