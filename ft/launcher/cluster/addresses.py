@@ -66,12 +66,14 @@ def loopback_problem(ours: Place, theirs: Place) -> str | None:
             source = "the address of its host name" if listener.is_default else "its launch.addr"
             return (
                 f"node {listener.node} listens on {listener.addr}, {source}. That is a loopback "
-                f"address, which node {other.node} cannot reach. {_advice()}"
+                f"address, which node {other.node} cannot reach. {_advice(ours.node)}"
             )
     return None
 
 
-def _advice() -> str:
+def _advice(node: str = "") -> str:
+    """Lists this node's interfaces. Give its name if other nodes will show the text too."""
+    where = f"On node {node}" if node else "Here"
     choices = [
         f"launch.addr={interface} ({addr})"
         for addr, interface in _own_addresses().items()
@@ -79,7 +81,7 @@ def _advice() -> str:
     ]
     return (
         "Set launch.addr on every node, to its address or to the name of the interface that "
-        f"joins the nodes. Here that can be: {', '.join(choices) or 'nothing but loopback'}"
+        f"joins the nodes. {where} that can be: {', '.join(choices) or 'nothing but loopback'}"
     )
 
 
