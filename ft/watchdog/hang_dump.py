@@ -2,11 +2,12 @@
 
 import faulthandler
 import json
+import os
 import re
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -25,7 +26,7 @@ class HangDump:
     @classmethod
     def collect(cls) -> "HangDump":
         """Describe this process. Any of its threads may call this."""
-        with tempfile.TemporaryFile("w+") as file:  # faulthandler writes only to a real file
+        with _scratch_file() as file:  # faulthandler writes only to a real file
             faulthandler.dump_traceback(file)
             file.seek(0)
             stacks = file.read()
@@ -54,6 +55,12 @@ def stack_file(folder: Path, rank: int) -> Path:
     """The file for a rank's stacks. This creates `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"rank-{rank}-stack.txt"
+
+
+def _scratch_file() -> IO[str]:
+    if hasattr(os, "memfd_create"):  # TMPDIR may be full, or gone
+        return os.fdopen(os.memfd_create("stacks"), "w+")
+    return tempfile.TemporaryFile("w+")
 
 
 def _is_peer_tier(entry: dict[str, Any]) -> bool:
