@@ -97,7 +97,6 @@ def launch(
             stack.callback(coordinator.close)
             stop = stack.enter_context(contextlib.closing(StopRequest(deadline)))
             agent = _Agent(spec, config, run, coordinator, watchdog, workload, stop, interface)
-            child.warm_up()  # before we join a group, or the other nodes would wait for our imports
             agent.run()
     except LaunchEnded as ended:
         return _exit_status(ended.plan, config, run)
@@ -145,6 +144,8 @@ class _Agent(SimpleElasticAgent):
         do: it never gives restarts back, and it kills the workers unsaved when a node joins.
         """
         group = self.get_worker_group()
+        # Before we join a group, or the other nodes would wait for our imports.
+        child.warm_up(lambda: self._wait(0))
         while True:
             self._rendezvous(group)
             self._start_workers(group)
@@ -193,7 +194,9 @@ class _Agent(SimpleElasticAgent):
         }
         self._started_to_save = self._is_leaving() or self._coordinator.save_only
         order = Order.STOP if self._started_to_save else Order.NONE
-        workers = LocalWorkers(self._run, environments, spec.entrypoint, spec.args, order)
+        workers = LocalWorkers(
+            self._run, environments, spec.entrypoint, spec.args, order, lambda: self._wait(0)
+        )
         self._workers = workers
         self._timeouts.read_events()
         self._monitor = HeartbeatMonitor(workers.heartbeats(), self._timeouts, workers.frozen)

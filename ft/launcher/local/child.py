@@ -14,23 +14,35 @@ import signal
 import socket
 import struct
 import sys
+import tempfile
+import threading
+import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from ft.errors import Stopped
 from ft.launcher.local import fork_server
+from ft.watchdog.monitor import AwakeClock
 
 _READ_TIMEOUT_S = 2  # for the rest of a message that has begun, or for an exit status
 _EXIT_TIMEOUT_S = 30  # a process that is stuck in a driver survives even SIGKILL
+_FORK_TIMEOUT_S = 10  # a fork server that takes longer is replaced
+_IMPORT_TIMEOUT_S = 600  # the same for a new server, whose imports may come from a slow disk
+_START_ATTEMPTS = 5
+_POLL_S = 0.05
+
+_warm_servers: set[int | None] = set()  # the ids of the fork servers that have made their imports
 
 
-def warm_up() -> None:
+def warm_up(while_waiting: Callable[[], object]) -> None:
     """Wait until the fork server has made its imports."""
-    child = Child(send, ["ready"], Path(os.devnull))
-    child.receive()
+    child = Child(send, ["ready"], Path(os.devnull), while_waiting)
     child.kill()
     child.wait()
 
@@ -42,23 +54,31 @@ class Child:
         target: The function to run. It gets the child's end of `self.connection` first.
         args: Its other arguments.
         log: The file to which the child's stdout and stderr are appended.
+        while_waiting: Called often if the start is slow. It may raise, to give the start up.
         env: Environment variables to set in the child, on top of this process's.
+
+    Raises:
+        Stopped: Several fork servers in a row have died, or have not answered.
     """
 
     def __init__(
-        self, target: Callable[..., None], args: Sequence[Any], log: Path, **env: str
+        self,
+        target: Callable[..., None],
+        args: Sequence[Any],
+        log: Path,
+        while_waiting: Callable[[], object] = lambda: None,
+        /,
+        **env: str,
     ) -> None:
-        self.connection, child_connection = multiprocessing.Pipe()
-        _set_read_timeout(self.connection, _READ_TIMEOUT_S)
-        # Nothing is sent on this pipe. The child dies when our end of it closes.
-        child_kill_pipe, self._kill_pipe = multiprocessing.Pipe(duplex=False)
-        self._process = multiprocessing.get_context("forkserver").Process(
-            target=_main,
-            args=(child_kill_pipe, child_connection, log, os.environ | env, target, args),
-        )
-        fork_server.ensure_running()
-        with child_kill_pipe, child_connection:
-            self._process.start()
+        for _ in range(_START_ATTEMPTS):
+            try:
+                self._start((log, os.environ | env, target, args), while_waiting)
+                break
+            except (OSError, EOFError) as error:
+                problem = "the fork server has died" if isinstance(error, EOFError) else str(error)
+                fork_server.kill()
+        else:
+            raise Stopped(f"cannot start a process, in {_START_ATTEMPTS} attempts: {problem}")
         assert self._process.pid
         self.pid = self._process.pid
         # multiprocessing takes the child for dead once the fork server has died. psutil looks at
@@ -66,12 +86,41 @@ class Child:
         self._handle = None
         with contextlib.suppress(psutil.NoSuchProcess):
             self._handle = psutil.Process(self.pid)
-            fork_server.remember_server_of(self._handle)
+
+    def _start(self, args: Sequence[Any], while_waiting: Callable[[], object]) -> None:
+        """Make one attempt. If it fails, a child that it may still start dies at once."""
+        fork_server.ensure_running()
+        server = fork_server.pid()
+        self.connection, child_connection = multiprocessing.Pipe()
+        _set_read_timeout(self.connection, _READ_TIMEOUT_S)
+        # Nothing is sent on this pipe. The child dies when our end of it closes.
+        child_kill_pipe, self._kill_pipe = multiprocessing.Pipe(duplex=False)
+        process = multiprocessing.get_context("forkserver").Process(
+            target=_main, args=(child_kill_pipe, child_connection, *args)
+        )
+        started: Future[None] = Future()
+
+        def start() -> None:
+            try:
+                with child_kill_pipe, child_connection:
+                    process.start()
+                started.set_result(None)
+            except Exception as error:
+                started.set_exception(error)
+
+        # On a thread, because multiprocessing waits for its server without a limit.
+        threading.Thread(target=start, daemon=True).start()
+        try:
+            _wait_for_fork_server(server, started, while_waiting)
+        except BaseException:
+            self._kill_pipe.close()
+            self.connection.close()
+            raise
+        self._process = process
 
     def receive(self) -> Any:
-        """Wait for the child's next message. Returns None if it died, or froze while sending."""
+        """Read a message, once `connection` is ready. Returns None if the child died or froze."""
         try:
-            self.connection.poll(None)  # so that the read timeout starts with the first byte
             return json.loads(self.connection.recv_bytes())
         except (EOFError, OSError):
             return None
@@ -91,17 +140,21 @@ class Child:
 
     def is_stopped(self) -> bool:
         """Whether a signal such as SIGSTOP has stopped the child. A debugger does not count."""
+        return self._status() == psutil.STATUS_STOPPED
+
+    def _status(self) -> str:
         with contextlib.suppress(psutil.NoSuchProcess):
-            return self._handle is not None and self._handle.status() == psutil.STATUS_STOPPED
-        return False
+            if self._handle:
+                return self._handle.status()
+        return psutil.STATUS_DEAD
 
     def how_it_died(self) -> str:
         """Words that complete a sentence about the child, such as "was killed by SIGKILL"."""
-        self._process.join(_READ_TIMEOUT_S)
+        self._join(_READ_TIMEOUT_S)
         code = self._process.exitcode
-        if code is None:
+        if code is None and self._status() != psutil.STATUS_ZOMBIE:
             return "fell silent"
-        if code == 255:  # multiprocessing's answer when the fork server is dead, and cannot tell
+        if code is None or code == 255:  # the fork server is frozen or dead, and cannot tell
             return "died"
         if -code in list(signal.Signals):
             return f"was killed by {signal.Signals(-code).name}"
@@ -113,8 +166,35 @@ class Child:
 
     def wait(self) -> None:
         """Wait until the child is gone, after `kill`."""
-        self._process.join(_EXIT_TIMEOUT_S)
+        self._join(_EXIT_TIMEOUT_S)
         self.connection.close()
+
+    def _join(self, timeout_s: float) -> None:
+        """Wait for the exit status, which comes from the fork server."""
+        deadline = time.monotonic() + timeout_s
+        while self._process.exitcode is None and time.monotonic() < deadline:
+            fork_server.wake()
+            self._process.join(_POLL_S)
+            if self._status() == psutil.STATUS_ZOMBIE:  # so we now wait only for the server
+                deadline = min(deadline, time.monotonic() + _READ_TIMEOUT_S)
+
+
+def _wait_for_fork_server(
+    server: int | None, started: Future[None], while_waiting: Callable[[], object]
+) -> None:
+    """Wait until the server has started a child, or raise the reason why it has not."""
+    timeout_s = _FORK_TIMEOUT_S if server in _warm_servers else _IMPORT_TIMEOUT_S
+    clock = AwakeClock(time.monotonic)
+    while not futures.wait([started], _POLL_S).done:
+        if clock() > timeout_s:
+            raise TimeoutError(f"the fork server has not answered for {timeout_s} s")
+        fork_server.wake()
+        while_waiting()
+    started.result()
+    if fork_server.pid() != server:
+        # It died just before, and multiprocessing started one that lacks our signal mask and path.
+        raise EOFError
+    _warm_servers.add(server)
 
 
 def send(connection: Connection, message: Any) -> None:
@@ -144,6 +224,8 @@ def _main(
     os.register_at_fork(after_in_child=connection.close)
     os.environ.clear()  # we inherited the fork server's environment, which may be out of date
     os.environ.update(env)
+    if tempfile.tempdir and not Path(tempfile.tempdir).is_dir():
+        tempfile.tempdir = None  # a cleaner has removed it, so let Python choose again
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

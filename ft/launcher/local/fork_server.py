@@ -10,9 +10,12 @@ import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import socket
 import sys
+import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing import connection, forkserver, resource_tracker, spawn
@@ -28,7 +31,11 @@ from ft.launcher import stop
 # Each new worker would then have to import them.
 PRELOAD = ("ft.exports", "torch._dynamo", "torch._inductor.config")
 
-_servers: set[psutil.Process] = set()  # every fork server that this process has started
+_EXIT_TIMEOUT_S = 2
+
+# multiprocessing's record of its server: the address, the process id, and the pipe that keeps it
+# alive. These fields are private. By setting them, we make multiprocessing use our server.
+_server: Any = forkserver._forkserver
 
 
 def preload(modules: Sequence[str]) -> None:
@@ -57,27 +64,26 @@ def fork_now() -> None:
     It does nothing if a fork server is running, or if forking is unsafe: when this process has
     other threads, or has initialised CUDA. The launcher then starts a new interpreter instead.
     """
-    server: Any = forkserver._forkserver
-    if server._forkserver_pid or threading.active_count() > 1 or torch.cuda.is_initialized():
+    if _server._forkserver_pid or threading.active_count() > 1 or torch.cuda.is_initialized():
         return
     resource_tracker.ensure_running()  # before we block the signals: starting it unblocks them
-    address = connection.arbitrary_address("AF_UNIX")  # type: ignore[attr-defined]
     with socket.socket(socket.AF_UNIX) as listener, stop.signals_blocked():
-        listener.bind(address)
+        with _nameless_socket():
+            address = connection.arbitrary_address("AF_UNIX")  # type: ignore[attr-defined]
+            listener.bind(address)
+            _server._forkserver_address = address
         listener.listen()
         alive_read, alive_write = os.pipe()  # the server exits when the write end closes
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         gc.freeze()  # or each worker's garbage collector would write to, and so copy, every page
-        pid = os.fork()
-        if pid == 0:
+        server_pid = os.fork()
+        if server_pid == 0:
             _serve(listener, alive_read, alive_write)
     os.close(alive_read)
-    # multiprocessing sets these private fields when it starts a server itself. With them it uses
-    # our server, and still starts a new one if ours dies.
-    server._forkserver_address = address
-    server._forkserver_alive_fd = alive_write
-    server._forkserver_pid = pid
-    _servers.add(psutil.Process(pid))
+    _server._forkserver_alive_fd = alive_write
+    _server._forkserver_pid = server_pid
+    atexit.register(kill)
 
 
 def _serve(listener: socket.socket, alive_read: int, alive_write: int) -> NoReturn:
@@ -98,26 +104,88 @@ def _serve(listener: socket.socket, alive_read: int, alive_write: int) -> NoRetu
 
 def ensure_running() -> None:
     """Start a fork server as a new interpreter, if none is running."""
+    if _status() not in (None, psutil.STATUS_ZOMBIE):
+        return
+    kill()
     resource_tracker.ensure_running()
     # The server keeps the signals blocked, so that it survives one that is sent to the whole job.
-    with stop.signals_blocked(), _same_import_path():
+    with stop.signals_blocked(), _same_import_path(), _nameless_socket():
         forkserver.ensure_running()
+    atexit.register(kill)
 
 
-def remember_server_of(worker: psutil.Process) -> None:
-    """Remember the fork server that started `worker`, so that we can kill it when we exit."""
-    server = worker.parent()
-    if server and server.ppid() == os.getpid():
-        _servers.add(server)
+def pid() -> int | None:
+    return _server._forkserver_pid
 
 
-@atexit.register
-def _kill_servers() -> None:
-    """A server would exit by itself, but a second later than we do, as it has to unload torch."""
-    for server in _servers:
-        with contextlib.suppress(psutil.Error):
-            server.kill()
-            server.wait(2)
+def wake() -> None:
+    """Continue the server if a signal such as SIGSTOP has stopped it.
+
+    That is better than a new server, which would import the code again, edited or not.
+    """
+    if _status() == psutil.STATUS_STOPPED:
+        os.kill(_server._forkserver_pid, signal.SIGCONT)
+
+
+def kill() -> None:
+    """Kill the server, if there is one. Its children live on.
+
+    We do this at exit too. A server would exit by itself, but a second later than we do, as it has
+    to unload torch. And multiprocessing would wait for ever for a frozen one.
+    """
+    if not _server._forkserver_pid:
+        return
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
+    with contextlib.suppress(ChildProcessError):
+        # psutil's wait would not do: it has no limit if a debugger holds on to the dead process.
+        while not os.waitpid(_server._forkserver_pid, os.WNOHANG)[0]:
+            os.kill(_server._forkserver_pid, signal.SIGKILL)
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.005)
+    os.close(_server._forkserver_alive_fd)
+    _server._forkserver_address = None
+    _server._forkserver_alive_fd = None
+    _server._forkserver_pid = None
+
+
+def _status() -> str | None:
+    if _server._forkserver_pid:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(_server._forkserver_pid).status()
+    return None
+
+
+@contextlib.contextmanager
+def _nameless_socket() -> Iterator[None]:
+    """Give a server that starts in this block a socket with no name that a cleaner could remove.
+
+    The socket is made in a private folder. We then open it, delete the folder, and connect through
+    /proc/self/fd. That path is also short, and the path of a socket may have only 107 bytes. An
+    abstract socket would not do, because any user could connect to it, and run code as us.
+    """
+    if not Path("/proc/self/fd").is_dir():  # not Linux
+        yield
+        return
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    previous_folder = config.get("tempdir")
+    with _private_folder() as folder:
+        descriptor = os.open(folder, os.O_PATH)
+        config["tempdir"] = f"/proc/self/fd/{descriptor}"  # where multiprocessing makes sockets
+        try:
+            yield
+            handle = os.open(_server._forkserver_address, os.O_PATH)
+            _server._forkserver_address = f"/proc/self/fd/{handle}"
+        finally:
+            config["tempdir"] = previous_folder
+            os.close(descriptor)
+
+
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    for parent in "/dev/shm", "/tmp":  # TMPDIR comes last: it may be gone, or hold no sockets
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryDirectory(prefix="fork-server-", dir=parent)
+    return tempfile.TemporaryDirectory(prefix="fork-server-")
 
 
 @contextlib.contextmanager

@@ -71,6 +71,7 @@ class LocalWorkers:
         work: The function that each worker runs.
         args: Its arguments.
         order: The order with which the workers start.
+        while_waiting: Called often if a start is slow. It may raise, to give the start up.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class LocalWorkers:
         work: Callable[..., Any],
         args: Sequence[Any],
         order: Order,
+        while_waiting: Callable[[], object],
     ) -> None:
         self.signalled = False  # some worker has received a signal to stop
         # Workers write the numbers of their signals to this pipe. We keep the write end open too,
@@ -87,12 +89,17 @@ class LocalWorkers:
         self._signal_reader, self._signal_writer = multiprocessing.Pipe(duplex=False)
         self._recent_oom_kills = out_of_memory.RecentOomKills()
         self._workers: list[_Worker] = []
-        for rank, env in environments.items():
-            heartbeat = RawValue(Heartbeat)
-            heartbeat.order = order
-            log = run.log_file(f"rank-{rank}")
-            child = Child(main, (heartbeat, self._signal_writer, work, args), log, **env)
-            self._workers.append(_Worker(rank, child, heartbeat, log))
+        try:
+            for rank, env in environments.items():
+                heartbeat = RawValue(Heartbeat)
+                heartbeat.order = order
+                log = run.log_file(f"rank-{rank}")
+                arguments = heartbeat, self._signal_writer, work, args
+                child = Child(main, arguments, log, while_waiting, **env)
+                self._workers.append(_Worker(rank, child, heartbeat, log))
+        except BaseException:
+            self.kill()
+            raise
 
     def heartbeats(self) -> dict[int, Heartbeat]:
         return {worker.rank: worker.heartbeat for worker in self._workers}
