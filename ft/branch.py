@@ -16,7 +16,7 @@ from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.errors import InputError
-from ft.records import durable, jsonl, provenance
+from ft.records import backlog, durable, jsonl, provenance
 from ft.records.decisions import INHERITED, DecisionLog
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
@@ -93,6 +93,8 @@ def _fill(
         _copy_checkpoint(manifest, Storage(weights.root), storage, branch)
         place = {"dir": storage_dir} if storage_dir else {}
         branch.log_event("checkpoint", step=step, tier="disk", **place)
+    if branch.events_file in backlog.flush():
+        raise OSError(f"cannot write to {branch.events_file}")
 
 
 def _clear(storage: Storage) -> None:

@@ -14,6 +14,7 @@ provenance    The software, processor and code that the run uses, and warnings w
 wandb_mirror  A process that copies the metrics to Weights & Biases.
 wandb_rows    The rows that it copies: the metrics, with the incidents.
 jsonl         Appending to and reading a log whose writers may be killed at any moment.
+backlog       Rows of the metrics and events that wait for a full or absent disk.
 durable       Writing a file so that it is either complete or absent.
 """
 

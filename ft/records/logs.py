@@ -22,6 +22,7 @@ _NEEDED_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
     "checkpoint": {"step": int, "tier": str},
     "interval": {"cost_s": _NUMBER, "flush_s": _NUMBER},
     "limits": {"workload": str, "seconds": dict},
+    "finish": {"step": int},
     "hang": {"phase": str, "step": int},
     "stack_changed": {"stack": dict},
 }
@@ -37,6 +38,8 @@ def is_usable_event(row: Row) -> bool:
         return False
     if name == "checkpoint":
         return row["tier"] in TIERS
+    if name == "limits":
+        return all(isinstance(seconds, _NUMBER) for seconds in row["seconds"].values())
     if name == "restore":
         return row.get("source", "disk") in TIERS
     return True

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from ft.errors import LASTING, InputError
-from ft.records import checksums, durable, jsonl, key_events, logs
+from ft.records import backlog, checksums, durable, jsonl, key_events, logs
 
 # The checksum of environment.json leaves these out. They describe the first launch, and damage to
 # them can cause a needless warning, but no other bits.
@@ -189,7 +189,7 @@ class RunDir:
 
     def _log(self, file: Path, fields: jsonl.Row) -> None:
         stamp = {"generation": self.generation} if self.generation else {}
-        jsonl.append(file, {"time": time.time(), **fields, **stamp})
+        backlog.append(file, {"time": time.time(), **fields, **stamp})
 
     def warn(self, message: str) -> None:
         """Log a `warning` event, which the console shows to the user."""
