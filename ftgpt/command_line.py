@@ -26,7 +26,7 @@ from configs import keys
 from configs.schema import Config, defaults_for
 from data import CorpusError, DataConfig, SourceConfig
 from data.remote import UnreachableError
-from ft import Exit, InputError, RunDir, entry
+from ft import Exit, InputError, RunDir, entry, streams
 from ft.errors import Stopped
 from ftgpt import init_from, sweep
 from ftgpt.run_kind import require_train_run
@@ -74,6 +74,7 @@ def run(command: Callable[[Config], int]) -> int:
     return launch_status(run_all)
 
 
+@streams.never_fail_or_block()
 def launch_status(launch: Callable[[], int]) -> int:
     """`status_of` for a command that may prepare data and train. It shows the preparation."""
     logging.getLogger("data").setLevel(logging.INFO)
