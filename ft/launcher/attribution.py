@@ -41,6 +41,7 @@ class NodeReport:
     leaving: bool = False  # this node has been asked to stop
     failures_left: int = 1  # at 0 the node is unfit: it is left out if the others are enough
     out_of_restarts: bool = False
+    outage: bool = False  # the run folder could not be used, which is no node's fault
     reaches: dict[str, bool] = field(default_factory=dict)  # which nodes answer its pings, by id
 
 
@@ -53,6 +54,7 @@ class RestartPlan:
     status: int | None = None  # if set, there is no next group, and the launchers exit with this
     message: str = ""  # for the user, when they exit
     failed: bool = False  # the ranks did not halt by themselves
+    outage: bool = False  # some node could not use the run folder, so this costs no restart
     events: list[dict[str, Any]] = field(default_factory=list)  # to log; the main cause is first
     blamed: list[str] = field(default_factory=list)  # the ids of the nodes at fault
 
@@ -73,12 +75,13 @@ class RoundSummary:
 def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> RestartPlan:
     """Name the cause, and decide whether the job goes on, and on which nodes."""
     reports = list(summary.reports.values())
+    outage = any(report.outage for report in reports)
     for report in reports:
-        if report.refusal:
+        if report.refusal and not outage:
             return RestartPlan(status=report.status, message=report.refusal)
     # A rank halts only after all ranks have saved, so it is enough that one node reports a halt.
     halt_status = next((report.status for report in reports if report.status is not None), None)
-    plan = RestartPlan(failed=halt_status is None)
+    plan = RestartPlan(failed=halt_status is None, outage=outage)
 
     connected = _connected_nodes(summary)
     survivors = [
@@ -102,7 +105,7 @@ def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> Resta
     elif job_stops:  # but the newest state is not in storage yet
         plan.save_only = True
         plan.invited = survivors
-    elif plan.failed and any(report.out_of_restarts for report in reports):
+    elif plan.failed and not outage and any(report.out_of_restarts for report in reports):
         plan.status = Exit.GAVE_UP
         plan.invited = []
     elif plan.failed and some_node_leaves:
@@ -216,5 +219,6 @@ def _blame_suspect(reports: Mapping[str, NodeReport], plan: RestartPlan) -> None
     # An error that every node raises comes from the code or the data, and not from this node.
     same_cause = [other for other in suspects.values() if other["cause"] == event["cause"]]
     raised_by_all = event["cause"].startswith("raised") and len(same_cause) == len(reports) > 1
-    if symptom != Symptom.WAITING and not raised_by_all and node_id not in plan.blamed:
+    is_excused = raised_by_all or plan.outage
+    if symptom != Symptom.WAITING and not is_excused and node_id not in plan.blamed:
         plan.blamed.append(node_id)
