@@ -15,12 +15,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ft import streams
 from ft.records import jsonl, messages
 from ft.records.run_dir import RunDir
 
 __all__ = ["show"]
 
 _REFRESH_S = 0.5
+_CLOSE_TIMEOUT_S = 30.0  # for the last read of the logs, whose file system may hang
 _STATUS_EVERY_S = 10.0  # where the output is no terminal, and so has no progress bar
 # These events can come very often, so each is shown at most once in so many seconds for a tier.
 _QUIET_S = {"interval": 600.0, "skip": 10.0}
@@ -39,19 +41,19 @@ def show(run: RunDir) -> Iterator[None]:
     done = threading.Event()
 
     def follow() -> None:
-        with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to stop
-            while not done.wait(_REFRESH_S):
-                console.refresh()
+        while not done.wait(_REFRESH_S):
             console.refresh()
-            console.close()
+        console.refresh()
+        console.close()
 
     thread = threading.Thread(target=follow, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    with streams.never_fail_or_block():
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join(_CLOSE_TIMEOUT_S)
 
 
 class Console:
@@ -70,18 +72,25 @@ class Console:
 
     def refresh(self) -> None:
         """Show the rows that the logs have gained."""
+        rows = []
         # Read the events first. Every step that came before one of them is then read too.
-        rows = self._events.read() + self._metrics.read()
+        for log in self._events, self._metrics:
+            with contextlib.suppress(OSError):  # the folder may be back at the next refresh
+                rows += [row for row in log.read() if isinstance(row.get("time"), int | float)]
         for row in sorted(rows, key=lambda row: row["time"]):
-            if "event" in row:
-                self._show_event(row)
-            elif "step" in row:
-                self._show_step(row)
+            # A damaged row can lack any field, or have any type in it. It is not shown.
+            with contextlib.suppress(Exception):
+                if "event" in row:
+                    self._show_event(row)
+                elif isinstance(row.get("step"), int):
+                    self._show_step(row)
         if self._bar is not None:
-            self._bar.refresh()
+            with contextlib.suppress(Exception):
+                self._bar.refresh()
 
     def close(self) -> None:
-        self._show_failure()
+        with contextlib.suppress(OSError):
+            self._show_failure()
         if self._bar is not None:
             self._bar.close()
 
@@ -90,7 +99,7 @@ class Console:
             case "start":
                 self._recent_steps.clear()
                 self._show_group(row)
-            case "failure" | "hang":
+            case "failure" | "hang" if {"rank", "cause"} <= row.keys():
                 self._show_failure()
                 self._failure = row
             case "restore" | "initialise" if self._failure:

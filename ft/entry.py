@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 import torch
 
-from ft import console, launcher
+from ft import console, launcher, streams
 from ft.checkpoint import CheckpointConfig
 from ft.checkpoint.tiers.memory import Memory
 from ft.errors import Exit, Fatal, InputError
@@ -111,9 +111,10 @@ def run(
     if launcher.torchrun_rank() is not None:
         launcher.exit_at_once(lambda: status_of(check_and_start))
     launcher.fork_now()
-    status = status_of(check_and_start)
-    if status == Exit.STOPPED:
-        print(STOPPED_MESSAGE, file=sys.stderr)
+    with streams.never_fail_or_block():
+        status = status_of(check_and_start)
+        if status == Exit.STOPPED:
+            print(STOPPED_MESSAGE, file=sys.stderr)
     return status
 
 
@@ -187,7 +188,8 @@ def status_of(action: Callable[[], int], bad_input: tuple[type[Exception], ...] 
 
 
 def _report(error: Exception, status: Exit) -> Exit:
-    print(f"error: {error}", file=sys.stderr)
+    with streams.never_fail_or_block():
+        print(f"error: {error}", file=sys.stderr)
     return status
 
 
@@ -204,10 +206,11 @@ def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:
         deadline=deadline,
     )
     # Ranks free their own node's RAM, but this node may not have been in the last group.
-    last_save = run.last_disk_save()
-    newest_step_is_stored = last_save is not None and last_save["step"] == run.saved_step()
-    if status == Exit.FINISHED or newest_step_is_stored:
-        Memory(spec.checkpoint, run).remove()
+    with contextlib.suppress(OSError, InputError):  # the run folder may be out of reach by now
+        last_save = run.last_disk_save()
+        newest_step_is_stored = last_save is not None and last_save["step"] == run.saved_step()
+        if status == Exit.FINISHED or newest_step_is_stored:
+            Memory(spec.checkpoint, run).remove()
     return status
 
 
@@ -220,7 +223,7 @@ def _work_under_torchrun(spec: RunSpec, run: RunDir, rank: int, deadline: float)
 
 def _tidy_finished_run(spec: RunSpec, run: RunDir) -> None:
     finish = run.key_events("finish")[-1]
-    print(f"{run.path} already finished at step {finish['step']}, digest {finish['digest']}")
+    print(f"{run.path} already finished at step {finish['step']}, digest {finish.get('digest')}")
     Memory(spec.checkpoint, run).remove()  # this node may have been down when the run ended
     wandb_mirror.catch_up(spec.wandb, run)
 

@@ -3,7 +3,9 @@
 agent         `launch`, and the restart loop
 attribution   which rank or node caused a failure, and which nodes go on
 coordinator   what the restart loop needs to know about the other nodes
+last_resort   ends a launcher that was asked to stop, and is stuck in a system call
 node          how a launcher is known to the others
+outage        waits for a run folder that is full, read-only or away
 progress      follows the run's logs, and counts the restarts that are left
 stop          turns signals into a request to stop
 local/        this node's processes

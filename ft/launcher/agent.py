@@ -29,11 +29,14 @@ from ft.launcher.cluster import election, network
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
-from ft.launcher.local import child, worker
+from ft.launcher.last_resort import exit_if_stuck
+from ft.launcher.local import child, out_of_memory, worker
 from ft.launcher.local.single_node import SingleNode, SingleNodeRendezvous
 from ft.launcher.local.workers import LocalWorkers
+from ft.launcher.outage import OutageWaiter
 from ft.launcher.progress import Progress
 from ft.launcher.stop import StopRequest
+from ft.records import backlog
 from ft.records.run_dir import RunDir
 from ft.watchdog.config import WatchdogConfig
 from ft.watchdog.hang_dump import stack_file
@@ -73,7 +76,8 @@ def launch(
         `Exit.FINISHED`, or `Exit.STOPPED` if the run can be resumed.
 
     Raises:
-        InputError: A rank refused its input, or ran out of memory.
+        InputError: A rank refused its input, or a step does not fit in memory.
+        Stopped: The run folder could not be used for `config.timeout` seconds.
         Fatal: A rank gave up, or `config.max_restarts` restarts brought no progress.
     """
     addr, interface = network.address(config)
@@ -96,7 +100,9 @@ def launch(
                 coordinator = Cluster(config, run, nproc, addr)
             stack.callback(coordinator.close)
             stop = stack.enter_context(contextlib.closing(StopRequest(deadline)))
+            stack.enter_context(exit_if_stuck(deadline, config.grace))
             agent = _Agent(spec, config, run, coordinator, watchdog, workload, stop, interface)
+            stack.callback(backlog.flush)
             agent.run()
     except LaunchEnded as ended:
         return _exit_status(ended.plan, config, run)
@@ -128,7 +134,9 @@ class _Agent(SimpleElasticAgent):
         self._evicts_stragglers = watchdog.evict
         self._timeouts = Timeouts(watchdog, run, workload)
         self._stop = stop
-        self._progress = Progress(run, config.max_restarts)
+        self._outages = OutageWaiter(run, coordinator.me.name, config.timeout)
+        self._outage: str | None = None  # the one during which the last group ended
+        self._progress = Progress(run, config.max_restarts, self._outages.reset)
         self._env = {
             name: os.environ.get(name, interface)
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -156,7 +164,7 @@ class _Agent(SimpleElasticAgent):
                 raise LaunchEnded(plan)
             if self._is_leaving() and self._coordinator.me not in plan.invited:
                 raise LaunchEnded.stopped()
-            if plan.failed:
+            if plan.failed and not plan.outage:
                 self._progress.spend_restart()
             self._stop_workers(group)
 
@@ -172,7 +180,16 @@ class _Agent(SimpleElasticAgent):
             super(_Agent, self)._rendezvous(attempt)
             return attempt
 
-        formed = self._coordinator.form_group(assign_ranks, self._wait)
+        formed = None
+        while not formed:
+            self._outages.wait_for_folder(self._wait, self._outage)
+            self._outage = None
+            try:
+                formed = self._coordinator.form_group(assign_ranks, self._wait)
+            except OSError as error:
+                self._outage = self._outages.check.problem(error)
+                if not self._outage:
+                    raise
         worker_group.workers = formed.group.workers
         worker_group.group_rank = formed.group.group_rank
         self._env |= formed.env
@@ -195,10 +212,17 @@ class _Agent(SimpleElasticAgent):
         self._started_to_save = self._is_leaving() or self._coordinator.save_only
         order = Order.STOP if self._started_to_save else Order.NONE
         workers = LocalWorkers(
-            self._run, environments, spec.entrypoint, spec.args, order, lambda: self._wait(0)
+            self._run,
+            self._outages.check,
+            environments,
+            spec.entrypoint,
+            spec.args,
+            order,
+            lambda: self._wait(0),
         )
         self._workers = workers
-        self._timeouts.read_events()
+        with contextlib.suppress(OSError):
+            self._timeouts.read_events()
         self._monitor = HeartbeatMonitor(workers.heartbeats(), self._timeouts, workers.frozen)
         return {
             member.local_rank: workers.pid(member.global_rank) for member in worker_group.workers
@@ -211,8 +235,7 @@ class _Agent(SimpleElasticAgent):
         self._wait(self._coordinator.poll_s)
         self._stalls = self._monitor.stalls()
         if worker_group.group_rank == 0:
-            with contextlib.suppress(OSError):
-                self._timeouts.log_if_changed()
+            self._timeouts.log_if_changed()
         if self._evicts_stragglers and workers.has_straggler():
             self._coordinator.evict()
         if self._is_leaving():
@@ -233,10 +256,17 @@ class _Agent(SimpleElasticAgent):
         assert workers
         if any(result.finished for result in workers.results()):
             return RestartPlan(status=Exit.FINISHED)
+        self._progress.record_step(workers.last_step())
+        # Look now: with several nodes, the report may be made only when the folder is back.
+        self._outage = self._outages.check.problem()
         plan = self._coordinator.attribute_failure(lambda: self._make_report(workers), self._wait)
         for event in plan.events:
             if event["event"] == "hang":
-                workers.save_hang_dumps(Path(event["log"]).parent)
+                with contextlib.suppress(OSError):
+                    workers.save_hang_dumps(Path(event["log"]).parent)
+        if plan.status == Exit.GAVE_UP and not plan.message:
+            # If no rank was blamed, the best clue is an error that one got from a collective.
+            plan.events = plan.events or workers.errors()
         return plan
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
@@ -252,7 +282,12 @@ class _Agent(SimpleElasticAgent):
     def _make_report(self, workers: LocalWorkers) -> NodeReport:
         """Describe how this node's workers ended, or which of them is most likely at fault."""
         report = NodeReport(out_of_restarts=self._progress.is_out_of_restarts())
-        halted = [result for result in workers.results() if result.error is None]
+        results = workers.results()
+        self._outage = next((result.outage for result in results if result.outage), self._outage)
+        report.outage = self._outage is not None
+        halted = [result for result in results if result.error is None]
+        if not self._progress.has_made_a_step():
+            halted += [result for result in results if result.out_of_memory]
         if halted:
             refusals = [result for result in halted if result.refusal]
             result = refusals[0] if refusals else halted[-1]
@@ -265,7 +300,8 @@ class _Agent(SimpleElasticAgent):
             event["node"] = self._coordinator.me.name
             if event["event"] == "hang":
                 folder = self._run.hang_folder(self._progress.generation)
-                event["log"] = str(stack_file(folder, event["rank"]))
+                with contextlib.suppress(OSError):  # then the event names the rank's own log
+                    event["log"] = str(stack_file(folder, event["rank"]))
             report.suspect_event = event
         report.miscalculated = workers.has_miscalculated()
         report.leaving = self._is_leaving()
@@ -292,8 +328,7 @@ class _Agent(SimpleElasticAgent):
         asked_to_stop = self._stop or (self._workers and self._workers.signalled)
         if asked_to_stop and self._leaving_since is None:
             self._leaving_since = time.monotonic()
-            with contextlib.suppress(OSError):
-                self._run.log_event("leaving", node=self._coordinator.me.name)
+            self._run.log_event("leaving", node=self._coordinator.me.name)
         return self._leaving_since is not None
 
     def _has_been_leaving_for(self, seconds: float) -> bool:
@@ -321,9 +356,14 @@ def _exit_status(plan: RestartPlan, config: LaunchConfig, run: RunDir) -> Exit:
         raise InputError(plan.message)
     if plan.status == Exit.GAVE_UP:
         gave_up = f"gave up after {config.max_restarts} restarts with no progress"
+        if not plan.message and plan.events and plan.events[0].get("out_of_memory"):
+            rank, cause = plan.events[0]["rank"], plan.events[0]["cause"]
+            raise InputError(f"{gave_up}: rank {rank} {cause}. {out_of_memory.ADVICE}")
         raise Fatal(plan.message or f"{gave_up}: {_describe_failure(plan)}")
     if plan.message or plan.failed:
         run.warn(plan.message or _NO_LAST_SAVE)
+        if run.events_file in backlog.flush():  # so the console cannot show it
+            backlog.warn(plan.message or _NO_LAST_SAVE)
     return Exit(plan.status or 0)
 
 

@@ -1,7 +1,9 @@
 """Follows the run's logs, whichever node wrote them, to see whether the run makes progress."""
 
 import contextlib
+from collections.abc import Callable
 
+from ft.records import jsonl, logs
 from ft.records.run_dir import RunDir
 
 # Days may pass between two restarts. The ends of the logs are enough to show how far the run got.
@@ -13,15 +15,23 @@ class Progress:
 
     Each new step or checkpoint gives all restarts back. So a run that meets many faults goes on,
     and a run that keeps failing at the same place gives up.
+
+    Args:
+        run: The run to follow.
+        max_restarts: How many restarts there are between one new step or checkpoint and the next.
+        on_progress: Called at each new step or checkpoint.
     """
 
-    def __init__(self, run: RunDir, max_restarts: int) -> None:
+    def __init__(self, run: RunDir, max_restarts: int, on_progress: Callable[[], None]) -> None:
         self.generation = 0  # the highest in the logs
         self._logs = [run.follow(run.metrics_file), run.follow(run.events_file)]
         self._max_restarts = max_restarts
+        self._on_progress = on_progress
         self._restarts_left = max_restarts
         self._furthest = {"step": 0, "checkpoint": 0}  # the highest step that was made, and saved
         self._finished = False
+        self._had_steps = run.metrics_file.exists()  # before this launch
+        self._new_settings_from = 0  # the first step of the last settings that this launch recorded
 
     def has_finished(self) -> bool:
         self._read_logs()
@@ -35,6 +45,18 @@ class Progress:
         self._read_logs()
         self._restarts_left -= 1
 
+    def has_made_a_step(self) -> bool:
+        """Whether the run has completed a step since its settings last changed."""
+        self._read_logs()
+        if self._new_settings_from:
+            return self._furthest["step"] >= self._new_settings_from
+        return self._had_steps or self._furthest["step"] > 0
+
+    def record_step(self, step: int) -> None:
+        """Learn of a step from the workers themselves, in case the logs cannot be written."""
+        self._read_logs()
+        self._reach("step", step)
+
     def _read_logs(self) -> None:
         rows = []
         for log in self._logs:
@@ -43,12 +65,27 @@ class Progress:
                 log.skip_to_tail(_TAIL_BYTES)
                 rows += log.read()
         for row in rows:
-            kind = row.get("event", "step")  # a row of metrics has no "event"
-            self.generation = max(self.generation, row.get("generation", 0))
-            if kind == "finish":
-                self._finished = True
-            elif kind == "rollback":  # the steps after it count as new ones
-                self._furthest = dict.fromkeys(self._furthest, int(row["step"]))
-            elif kind in self._furthest and row["step"] > self._furthest[kind]:
-                self._furthest[kind] = row["step"]
-                self._restarts_left = self._max_restarts
+            if "event" not in row or logs.is_usable_event(row):
+                self._learn_from(row)
+
+    def _learn_from(self, row: jsonl.Row) -> None:
+        if isinstance(row.get("generation"), int):
+            self.generation = max(self.generation, row["generation"])
+        if not isinstance(row.get("step"), int):
+            return
+        kind = row.get("event", "step")  # a row of metrics has no "event"
+        if kind == "finish":
+            self._finished = True
+        elif kind == "rollback":  # the steps after it count as new ones
+            self._had_steps = True
+            self._furthest = dict.fromkeys(self._furthest, int(row["step"]))
+        elif kind == "decision" and row.get("kind") == "settings":
+            self._new_settings_from = row["step"]
+        elif kind in self._furthest:
+            self._reach(kind, row["step"])
+
+    def _reach(self, kind: str, step: int) -> None:
+        if step > self._furthest[kind]:
+            self._furthest[kind] = step
+            self._restarts_left = self._max_restarts
+            self._on_progress()

@@ -25,7 +25,7 @@ from ft.testing.step_gate import StepGate
 from ft.watchdog import heartbeat
 
 WITHOUT_PHASE = ("nan", "bitflip", "sdc", "bad_batch")
-KINDS = ("kill", "exception", "hang", "freeze", "spin", "slow", *WITHOUT_PHASE)
+KINDS = ("kill", "exception", "oom", "hang", "freeze", "spin", "slow", *WITHOUT_PHASE)
 BAD_BATCHES = 5  # the default length of a `bad_batch` fault, in steps
 PHASES = (
     "forward",  # before the step's first micro-batch
@@ -48,11 +48,11 @@ class Fault:
     """One fault to inject. It fires once in a run, however often the run restarts.
 
     Args:
-        kind: What happens. `kill` is SIGKILL, and `freeze` is SIGSTOP. `exception` raises. `hang`
-            sleeps for ever, and `spin` loops for ever while it holds the GIL. `slow` sleeps in
-            each step. `nan` makes a gradient NaN, and `bitflip` makes a weight huge. `sdc`
-            flips random lowest bits of each gradient that the rank computes. `bad_batch` replaces
-            the training data with noise.
+        kind: What happens. `kill` is SIGKILL, and `freeze` is SIGSTOP. `exception` raises, and
+            `oom` asks for more memory than there is. `hang` sleeps for ever, and `spin` loops for
+            ever while it holds the GIL. `slow` sleeps in each step. `nan` makes a gradient NaN,
+            and `bitflip` makes a weight huge. `sdc` flips random lowest bits of each gradient that
+            the rank computes. `bad_batch` replaces the training data with noise.
         step: The fault fires the first time that `phase` is reached at this step or a later one.
         rank: The rank in which it fires.
         phase: The point at which it fires; see `PHASES`.
@@ -220,6 +220,8 @@ def _fire(fault: Fault, model: nn.Module | None, hooks: contextlib.ExitStack) ->
             os.kill(os.getpid(), signal.SIGKILL)
         case "exception":
             raise RuntimeError("injected exception")
+        case "oom":
+            torch.empty(2**60, dtype=torch.uint8)  # more than any address space
         case "hang":
             threading.Event().wait()
         case "freeze":

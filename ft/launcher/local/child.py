@@ -26,6 +26,7 @@ from typing import Any
 
 import psutil
 
+from ft import streams
 from ft.errors import Stopped
 from ft.launcher.local import fork_server
 from ft.watchdog.monitor import AwakeClock
@@ -164,10 +165,14 @@ class Child:
         self._kill_pipe.close()
         self.signal(signal.SIGKILL)  # in case it was frozen before it began to watch the pipe
 
-    def wait(self) -> None:
-        """Wait until the child is gone, after `kill`."""
+    def wait(self) -> list[Any]:
+        """Wait until the child is gone, after `kill`. Returns the messages that were not read."""
         self._join(_EXIT_TIMEOUT_S)
-        self.connection.close()
+        unread = []
+        with self.connection:
+            while self.connection.poll() and (message := self.receive()) is not None:
+                unread.append(message)
+        return unread
 
     def _join(self, timeout_s: float) -> None:
         """Wait for the exit status, which comes from the fork server."""
@@ -226,11 +231,21 @@ def _main(
     os.environ.update(env)
     if tempfile.tempdir and not Path(tempfile.tempdir).is_dir():
         tempfile.tempdir = None  # a cleaner has removed it, so let Python choose again
-    with log.open("ab") as file:
+    _send_output_to(log)
+    target(connection, *args)
+
+
+def _send_output_to(log: Path) -> None:
+    """Append stdout and stderr to `log`. If it cannot be written, the output is lost."""
+    try:
+        log.parent.mkdir(exist_ok=True)
+        file = log.open("ab")
+    except OSError:
+        file = Path(os.devnull).open("ab")  # noqa: SIM115
+    with file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    target(connection, *args)
+    streams.never_fail()
 
 
 def _die_when_closed(pipe: Connection) -> None:

@@ -1,6 +1,7 @@
 """Recognises a worker that ran out of memory.
 
-A step that does not fit will not fit after a restart either, so the launcher stops with advice.
+If no step has ever fitted, a restart would not help, so the launcher stops with advice. Otherwise
+something else may have taken this node's memory, and it is a failure like any other.
 """
 
 import time

@@ -20,6 +20,8 @@ from tqdm import tqdm
 from ft.errors import Exit, Fatal
 from ft.launcher.local import out_of_memory
 from ft.launcher.local.child import send
+from ft.launcher.outage import FolderCheck
+from ft.records import backlog, jsonl
 from ft.watchdog import heartbeat
 from ft.watchdog.hang_dump import HangDump
 
@@ -35,8 +37,11 @@ class WorkerResult:
 
     status: int | None = None
     refusal: str | None = None  # why a restart would not help
-    error: str | None = None  # the first line of the exception
+    error: str | None = None  # completes a sentence about the rank, such as "raised KeyError: 1"
     in_collective: bool = False  # the error came from a collective, so another rank may be at fault
+    outage: str | None = None  # why the run folder could not be used, when the error came
+    # With this, both `error` and `refusal` are set. The launcher decides which of them holds.
+    out_of_memory: bool = False
 
     @property
     def returned(self) -> bool:
@@ -51,6 +56,7 @@ def main(
     connection: Connection,
     shared_heartbeat: heartbeat.Heartbeat,
     signal_pipe: Connection,
+    folder: FolderCheck,
     work: Callable[..., int],
     args: Sequence[Any],
 ) -> None:
@@ -81,28 +87,41 @@ def main(
             with sending:
                 send(connection, {"hang_dump": dump})
 
+    def send_backlog(log: Path, row: jsonl.Row | None) -> None:
+        with sending:
+            send(connection, {"backlog": str(log), "row": row})
+
     threading.Thread(target=send_hang_dumps, name="hang-dump", daemon=True).start()
-    result = _run(work, args)
+    backlog.observer = send_backlog
+    result = _run(work, args, folder)
     with sending:
         send(connection, {"result": asdict(result)})
     threading.Event().wait()
 
 
-def _run(work: Callable[..., int], args: Sequence[Any]) -> WorkerResult:
+def _run(work: Callable[..., int], args: Sequence[Any], folder: FolderCheck) -> WorkerResult:
     try:
         return WorkerResult(status=work(*args))
-    except Fatal as error:
-        return WorkerResult(status=error.status, refusal=str(error))
     except Exception as error:
-        with contextlib.suppress(OSError):  # on a full disk, still tell the launcher the cause
+        # An outage has many faces: a missing file also looks like a damaged run, which is final.
+        if problem := folder.problem(error):
             traceback.print_exc()
+            return WorkerResult(error=f"could not use run.dir ({problem})", outage=problem)
+        if isinstance(error, Fatal):
+            return WorkerResult(status=error.status, refusal=str(error))
+        traceback.print_exc()
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
         if out_of_memory.caused(error):
-            problem = f"rank {os.environ['RANK']} ran out of memory ({summary[:300]})"
-            return WorkerResult(status=Exit.BAD_INPUT, refusal=f"{problem}. {out_of_memory.ADVICE}")
+            cause = f"ran out of memory ({summary[:300]})"
+            return out_of_memory_result(cause, f"rank {os.environ['RANK']} {cause}")
         # gloo raises a plain RuntimeError. Only its text shows that it is not the model's own.
         in_collective = isinstance(error, dist.DistError) or "gloo" in summary.lower()
-        return WorkerResult(error=summary[:200], in_collective=in_collective)
+        return WorkerResult(error=f"raised {summary[:200]}", in_collective=in_collective)
+
+
+def out_of_memory_result(cause: str, message: str) -> WorkerResult:
+    refusal = f"{message}. {out_of_memory.ADVICE}"
+    return WorkerResult(Exit.BAD_INPUT, refusal, error=cause, out_of_memory=True)
 
 
 def last_output(log: Path) -> str:
@@ -110,7 +129,7 @@ def last_output(log: Path) -> str:
     with log.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - _LOG_TAIL_BYTES, 0))
-        tail = "\n" + file.read().decode(errors="replace")
+        tail = "\n" + file.read(_LOG_TAIL_BYTES).decode(errors="replace")
     since_header = tail.split(f"\n{_LOG_HEADER}")[-1]
     return since_header.partition("\n")[2]  # without the rest of the header's line
 
@@ -131,6 +150,7 @@ def exit_at_once(main: Callable[[], int]) -> NoReturn:
     except Exception:
         traceback.print_exc()
         status = 1
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(OSError):
+            stream.flush()
     os._exit(status)

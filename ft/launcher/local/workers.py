@@ -5,19 +5,21 @@ import multiprocessing
 import os
 import signal
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
 from typing import Any
 
-from ft.errors import Exit
 from ft.launcher import stop
 from ft.launcher.attribution import Symptom
 from ft.launcher.local import out_of_memory
 from ft.launcher.local.child import Child, send
-from ft.launcher.local.worker import DUMP_AND_EXIT_SIGNAL, WorkerResult, main
+from ft.launcher.local.worker import DUMP_AND_EXIT_SIGNAL, WorkerResult, main, out_of_memory_result
+from ft.launcher.outage import FolderCheck
+from ft.records import backlog, jsonl
 from ft.records.run_dir import RunDir
 from ft.watchdog.hang_dump import HangDump, stack_file
 from ft.watchdog.heartbeat import Heartbeat, Order
@@ -39,6 +41,8 @@ class _Worker:
     frozen: bool = False  # when we asked it for its hang dump
     result: WorkerResult | None = None
     hang_dump: HangDump | None = None
+    # The rows that it has not been able to write yet, by log.
+    backlog: dict[str, deque[jsonl.Row]] = field(default_factory=lambda: defaultdict(deque))
 
     @property
     def failed(self) -> bool:
@@ -67,6 +71,7 @@ class LocalWorkers:
 
     Args:
         run: The run folder, which gets a log for each rank.
+        folder: Tells a worker whether its error came from an outage of that folder.
         environments: Each worker's environment variables, by its global rank.
         work: The function that each worker runs.
         args: Its arguments.
@@ -77,6 +82,7 @@ class LocalWorkers:
     def __init__(
         self,
         run: RunDir,
+        folder: FolderCheck,
         environments: Mapping[int, dict[str, str]],
         work: Callable[..., Any],
         args: Sequence[Any],
@@ -94,7 +100,7 @@ class LocalWorkers:
                 heartbeat = RawValue(Heartbeat)
                 heartbeat.order = order
                 log = run.log_file(f"rank-{rank}")
-                arguments = heartbeat, self._signal_writer, work, args
+                arguments = heartbeat, self._signal_writer, folder, work, args
                 child = Child(main, arguments, log, while_waiting, **env)
                 self._workers.append(_Worker(rank, child, heartbeat, log))
         except BaseException:
@@ -111,6 +117,10 @@ class LocalWorkers:
         """The ranks whose processes are stopped, as by SIGSTOP."""
         return [worker.rank for worker in self._workers if worker.child.is_stopped()]
 
+    def last_step(self) -> int:
+        """The last step that all workers have completed or restored, going by their heartbeats."""
+        return min(worker.heartbeat.step for worker in self._workers) - 1
+
     def has_straggler(self) -> bool:
         return any(worker.heartbeat.straggling for worker in self._workers)
 
@@ -120,6 +130,14 @@ class LocalWorkers:
     def results(self) -> list[WorkerResult]:
         """The results that have been received so far."""
         return [worker.result for worker in self._workers if worker.result]
+
+    def errors(self) -> list[dict[str, Any]]:
+        """The rank, the cause and the log of each error that has been received."""
+        return [
+            {"rank": worker.rank, "cause": worker.result.error, "log": str(worker.log)}
+            for worker in self._workers
+            if worker.result and worker.result.error
+        ]
 
     def have_ended(self) -> bool:
         """Whether all workers have returned, or one has died, raised an error or refused."""
@@ -149,14 +167,16 @@ class LocalWorkers:
                 self._record_death(worker)
             elif "hang_dump" in message:
                 worker.hang_dump = HangDump(**message["hang_dump"])
+            elif "backlog" in message:
+                _record_backlog(worker, message["backlog"], message["row"])
             else:
                 worker.result = WorkerResult(**message["result"])
 
     def _record_death(self, worker: _Worker) -> None:
         worker.dead = True
         if not worker.result and self._recent_oom_kills and "SIGKILL" in worker.child.how_it_died():
-            refusal = f"the kernel killed rank {worker.rank} for memory. {out_of_memory.ADVICE}"
-            worker.result = WorkerResult(status=Exit.BAD_INPUT, refusal=refusal)
+            message = f"the kernel killed rank {worker.rank} for memory"
+            worker.result = out_of_memory_result("was killed by the kernel for memory", message)
 
     def find_suspect(self, stalls: Sequence[Stall]) -> tuple[list[int], dict[str, Any]]:
         """Find the worker that is most likely at fault. Returns its key, and the event to log.
@@ -180,10 +200,12 @@ class LocalWorkers:
 
         event = {"event": "failure", "rank": rank, "pid": suspect.child.pid}
         event["log"] = str(suspect.log)
-        if suspect.dead:
+        if suspect.result and suspect.result.out_of_memory:
+            event |= {"cause": suspect.result.error, "out_of_memory": True}
+        elif suspect.dead:
             event["cause"] = suspect.child.how_it_died()
         elif suspect.result and suspect.result.error:
-            event["cause"] = f"raised {suspect.result.error}"
+            event["cause"] = suspect.result.error
         else:
             in_save = symptom == Symptom.STUCK_SAVE
             phase = stalled_saves[rank].phase if in_save else suspect.heartbeat.phase()
@@ -231,10 +253,26 @@ class LocalWorkers:
             self.receive(deadline - time.monotonic())
 
     def kill(self) -> None:
-        """Kill all workers at once. They hold nothing that a graceful exit could save."""
+        """Kill all workers at once. We take over the rows that they could not write."""
         for worker in self._workers:
             worker.child.kill()
         for worker in self._workers:
-            worker.child.wait()
+            for message in worker.child.wait():
+                if "backlog" in message:
+                    _record_backlog(worker, message["backlog"], message["row"])
+            for log, rows in worker.backlog.items():
+                for row in rows:
+                    backlog.append(Path(log), row)
         self._signal_reader.close()
         self._signal_writer.close()
+
+
+def _record_backlog(worker: _Worker, log: str, row: jsonl.Row | None) -> None:
+    """Keep a copy of a row that a worker could not write, or drop one that it now has written."""
+    rows = worker.backlog[log]
+    if row is None:
+        rows.popleft()
+        return
+    if not rows:
+        backlog.warn(f"rank {worker.rank} cannot write to {log}. Its rows are kept for later")
+    rows.append(row)

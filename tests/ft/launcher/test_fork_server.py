@@ -41,7 +41,7 @@ def new_servers(job):
 
 
 @pytest.mark.job
-def test_a_run_outlives_its_tmpdir_and_its_fork_servers(start, reference, tmp_path):
+def test_a_run_outlives_its_tmpdir_and_its_fork_servers(start, run, reference, tmp_path):
     tmpdir = tmp_path / ("long" * 30)
     tmpdir.mkdir()
     holds = inject(*[("hang", 0, step) for step in (3, 5, 7, 9)])
@@ -74,8 +74,7 @@ def test_a_run_outlives_its_tmpdir_and_its_fork_servers(start, reference, tmp_pa
     assert field(job.run, "failure", "cause")[:2] == ["was killed by SIGKILL"] * 2
     assert field(job.run, "stop") in ([7], [8])
 
-    with start(holds, "launch.nproc=1") as job:
-        assert job.wait() == 0, job.output()
+    run(holds, "launch.nproc=1")
     assert harness.first_difference(reference, job.run.path) is None
 
 

@@ -1,11 +1,14 @@
-"""A step that does not fit in memory ends the job with advice, and is not tried again."""
+"""Running out of memory counts against the node, unless no step has ever fitted."""
 
 from types import SimpleNamespace
 
 import pytest
-from support import inject
+from support import field, inject
 
+from ft import Exit, RunDir, harness
 from ft.launcher.local import out_of_memory
+from ft.launcher.progress import Progress
+from ft.testing.step_gate import StepGate
 
 
 @pytest.mark.job
@@ -20,9 +23,52 @@ def test_a_model_that_does_not_fit_gets_advice_and_no_retry(run):
 def test_so_does_a_rank_that_the_kernel_kills_for_memory(run, tmp_path, monkeypatch):
     """The kill is real. The kernel's count of such kills is a stand-in."""
     monkeypatch.setattr(out_of_memory, "kills", lambda: len(list(tmp_path.glob("*/injected/*"))))
-    outcome = run(inject(("kill", 1, 2)), status=2)
+    outcome = run(inject(("kill", 1, 1)), status=2)
     assert "the kernel killed rank 1 for memory. Lower train.micro_batch" in outcome.output
     assert len(outcome.run.events("start")) == 1
+
+
+@pytest.mark.job
+def test_a_spare_replaces_a_node_that_runs_out_of_memory(nodes, reference, tmp_path):
+    settings = ["launch.max_node_failures=1", inject(("oom", 1, 6))]
+    run = RunDir(tmp_path / "run")
+    gate = StepGate(until=3)
+    gate.write(run)
+    jobs = nodes("abc", *settings, "launch.nnodes=2")
+    spare = jobs[0].wait_for("waiting", reason="spare")["node"]
+    StepGate.path(run).unlink()
+    assert [job.wait() for job in jobs] == [Exit.FINISHED] * 3, jobs[0].output()
+
+    [failure] = run.events("failure")
+    assert failure["cause"].startswith("ran out of memory")
+    last_group = [worker["node"] for worker in run.events("start")[-1]["workers"]]
+    assert spare in last_group
+    assert failure["node"] not in last_group
+    assert harness.first_difference(reference, run.path) is None
+
+
+@pytest.mark.job
+def test_a_later_step_that_never_fits_ends_with_the_advice_too(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(out_of_memory, "kills", lambda: len(list(tmp_path.glob("*/injected/*"))))
+    faults = inject(("kill", 0, 4), ("oom", 0, 4), ("oom", 0, 4))
+    settings = ["launch.nproc=1", "launch.max_restarts=1", "checkpoint.memory_every=0"]
+    outcome = run(*settings, "checkpoint.every=0", faults, status=2)
+    first, second = field(outcome.run, "failure", "cause")
+    assert first == "was killed by the kernel for memory"
+    assert f"rank 0 {second}. Lower train.micro_batch" in outcome.output
+
+
+def test_steps_under_older_settings_say_nothing_of_what_fits(tmp_path):
+    run = RunDir(tmp_path)
+    assert not Progress(run, 8, lambda: None).has_made_a_step()
+    run.log_metrics(step=7)
+    progress = Progress(RunDir(tmp_path), 8, lambda: None)
+    assert progress.has_made_a_step()
+    run.log_event("decision", kind="settings", step=8, settings={"train.micro_batch": 64})
+    progress.record_step(7)
+    assert not progress.has_made_a_step()
+    run.log_metrics(step=8)
+    assert progress.has_made_a_step()
 
 
 V1_COUNTS = "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n"
