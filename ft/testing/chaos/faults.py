@@ -1,16 +1,15 @@
 """Every kind of fault in a chaos trial: what it needs from the job, and how to inject it.
 
 `KINDS`, at the end, lists them. Each injecting function is called while the ranks wait at the step
-gate, and returns only after its fault has fired.
+gate, and returns only after its fault has fired. Some of them are in `launcher_faults`.
 """
 
 import itertools
 import json
 import random
 import signal
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,20 +18,18 @@ import psutil
 from ft.checkpoint.tiers.storage import Storage
 from ft.errors import Exit
 from ft.records import jsonl
+from ft.testing.chaos import launcher_faults
 from ft.testing.chaos.local_cluster import LocalCluster
+from ft.testing.chaos.outcome import FiredFault
 from ft.testing.chaos.settings import Need
 from ft.testing.inject import BAD_BATCHES, Fault
 from ft.watchdog import straggler
 
 SLOW_STEPS = straggler.WINDOW * (straggler.PERSISTENT + 2)  # enough for a straggler to be reported
 _STEP_PHASES = ("forward", "backward", "update")
+_RECOVERY_MOMENTS = ("failure", "restore")
 
-
-@dataclass
-class FiredFault:
-    where: str  # in words, such as "rank 1" or "node b"
-    expected_failures: int = 1  # the most `failure` and `hang` events that this fault explains
-    fired_at: float = field(default_factory=time.time)
+Inject = Callable[[LocalCluster, random.Random], FiredFault]
 
 
 # Faults that fire inside a rank, at an exact point
@@ -51,10 +48,6 @@ def _fire_in_ranks(cluster: LocalCluster, *faults: Fault, expected_failures: int
     return FiredFault(where, expected_failures, fired_at=fired()[0]["time"])
 
 
-def _random_rank(cluster: LocalCluster, rng: random.Random) -> int:
-    return rng.randrange(len(cluster.workers()))
-
-
 def _step_with_saves_running(cluster: LocalCluster) -> int:
     """Return the step after the next. No save runs at the gate, but the next step starts some."""
     return cluster.next_step() + 1
@@ -66,7 +59,7 @@ def fail_rank(
     """Make a rank die or hang at `phase`, or at a random one of several phases."""
     if not isinstance(phase, str):
         phase = rng.choice(phase)
-    rank = 0 if phase == "commit" else _random_rank(cluster, rng)  # only rank 0 commits
+    rank = 0 if phase == "commit" else cluster.random_rank(rng)  # only rank 0 commits
     fault = Fault(kind, _step_with_saves_running(cluster), rank, phase)
     return _fire_in_ranks(cluster, fault, expected_failures=1)
 
@@ -74,7 +67,7 @@ def fail_rank(
 def corrupt_rank(kind: str, cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Corrupt a weight or a gradient. No process fails: the spike guard must undo the damage."""
     # A user's last layer may have fewer rows than there are ranks. Rank 0 always holds one.
-    rank = 0 if cluster.settings.own_loop else _random_rank(cluster, rng)
+    rank = 0 if cluster.settings.own_loop else cluster.random_rank(rng)
     fault = Fault(kind, _step_with_saves_running(cluster), rank)
     return _fire_in_ranks(cluster, fault, expected_failures=0)
 
@@ -82,7 +75,7 @@ def corrupt_rank(kind: str, cluster: LocalCluster, rng: random.Random) -> FiredF
 def miscalculate(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Make a rank's gradients wrong in their lowest bits, and train until the next audit."""
     step = cluster.next_step()
-    fault = Fault("sdc", step, _random_rank(cluster, rng))
+    fault = Fault("sdc", step, cluster.random_rank(rng))
     fired = _fire_in_ranks(cluster, fault, expected_failures=0)
 
     def was_audited() -> bool:
@@ -96,8 +89,8 @@ def miscalculate(cluster: LocalCluster, rng: random.Random) -> FiredFault:
 
 def kill_in_restore(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Kill a rank, and then kill one again while the job is restoring."""
-    first = Fault("kill", cluster.next_step(), _random_rank(cluster, rng))
-    second = Fault("kill", 0, _random_rank(cluster, rng), "restore")
+    first = Fault("kill", cluster.next_step(), cluster.random_rank(rng))
+    second = Fault("kill", 0, cluster.random_rank(rng), "restore")
     return _fire_in_ranks(cluster, first, second, expected_failures=2)
 
 
@@ -120,7 +113,7 @@ def slow_rank(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     step_s = min(gaps, default=0)  # the longer gaps include waits at the step gate
     delay_s = max(step_s, 3 * straggler.LEAST_LAG_S)
     step = cluster.next_step()
-    fault = Fault("slow", step, _random_rank(cluster, rng), seconds=delay_s, steps=SLOW_STEPS)
+    fault = Fault("slow", step, cluster.random_rank(rng), seconds=delay_s, steps=SLOW_STEPS)
     fired = _fire_in_ranks(cluster, fault, expected_failures=0)
     cluster.run_to(step + SLOW_STEPS)
     return fired
@@ -141,20 +134,16 @@ def train_on_bad_data(cluster: LocalCluster, rng: random.Random) -> FiredFault:
 
 def kill_in_rollback(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Train on the bad data, and kill a rank during the rollback that follows."""
-    fault = Fault("kill", 0, _random_rank(cluster, rng), "rollback")
+    fault = Fault("kill", 0, cluster.random_rank(rng), "rollback")
     return _fire_in_ranks(cluster, fault, expected_failures=1)
 
 
 # Faults of whole nodes. A `FiredFault` notes the time, so each is created before the signal.
 
 
-def _random_node(cluster: LocalCluster, rng: random.Random) -> str:
-    return rng.choice(sorted(cluster.live))
-
-
 def kill_launcher(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Kill only a node's launcher. Its workers must then exit by themselves."""
-    node = _random_node(cluster, rng)
+    node = cluster.random_node(rng)
     fired = FiredFault(f"node {node}")
     cluster.live[node].process.kill()
     cluster.wait_for_exit(-signal.SIGKILL, node)
@@ -163,7 +152,7 @@ def kill_launcher(cluster: LocalCluster, rng: random.Random) -> FiredFault:
 
 def lose_node(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Kill a node's processes, and erase its RAM."""
-    node = _random_node(cluster, rng)
+    node = cluster.random_node(rng)
     fired = FiredFault(f"node {node}")
     cluster.kill_nodes(node)
     cluster.erase_ram(node)
@@ -196,7 +185,7 @@ def _preempt(cluster: LocalCluster, *nodes: str) -> None:
 
 def preempt_node(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Send SIGTERM to every process of one node, as a scheduler does."""
-    node = _random_node(cluster, rng)
+    node = cluster.random_node(rng)
     fired = FiredFault(f"node {node}", expected_failures=0)
     _preempt(cluster, node)
     return fired
@@ -266,7 +255,7 @@ def break_file(tier: str, cluster: LocalCluster, rng: random.Random, *, delete: 
     The faster tiers are emptied, so that the restore must try the broken file. The job must then
     report that file by name.
     """
-    rank = _random_rank(cluster, rng)
+    rank = cluster.random_rank(rng)
     node = cluster.node_of(rank)
     # An intact checkpoint must remain in storage. Without one, the job is right to give up.
     step = _run_until_saved(cluster, "disk", times=2 if tier == "disk" else 1)
@@ -298,7 +287,7 @@ def break_file(tier: str, cluster: LocalCluster, rng: random.Random, *, delete: 
 
 def fill_disk(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Limit the size of a rank's files, so that its next save fails midway, as on a full disk."""
-    rank = _random_rank(cluster, rng)
+    rank = cluster.random_rank(rng)
     step = _run_until_saved(cluster, "disk")
     shard_size = Storage.last_used_by(cluster.run).manifest(step).files[rank].size
     worker = cluster.live[cluster.node_of(rank)].worker(rank)
@@ -309,6 +298,32 @@ def fill_disk(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     # If a log is larger than the shard, the rank could not write to it, and has been restarted.
     if worker.is_running():
         worker.rlimit(psutil.RLIMIT_FSIZE, (soft_limit, hard_limit))
+    return fired
+
+
+# Overlapping faults
+
+
+def strike_in_recovery(
+    second: Inject, moments: Sequence[str], cluster: LocalCluster, rng: random.Random
+) -> FiredFault:
+    """Kill a rank, and inject a `second` fault before the job has recovered from that.
+
+    It comes at one of these `moments`. At `failure` the launchers have just agreed on the cause,
+    and are about to form the next group. At `restore` a new rank hangs in its restore, so the
+    second fault must end that group.
+    """
+    rank = cluster.random_rank(rng)
+    moment = rng.choice(moments)
+    if moment == "restore":
+        cluster.add_faults(Fault("hang", 0, rank, "restore"))
+        cluster.wait_until_held()
+    fired = FiredFault(f"rank {rank}")
+    cluster.kill_worker(rank)
+    cluster.wait_for("inject" if moment == "restore" else "failure", after=fired.fired_at)
+    later = second(cluster, rng)
+    fired.where += f", {later.where}"
+    fired.expected_failures += later.expected_failures
     return fired
 
 
@@ -324,7 +339,7 @@ class Kind:
         node_change: How many nodes the job gains by it; negative if it loses some.
     """
 
-    inject: Callable[[LocalCluster, random.Random], FiredFault]
+    inject: Inject
     needs: Need = Need.NOTHING
     steps: int = 2
     saves: int = 0
@@ -374,4 +389,24 @@ KINDS = {
     "two-ranks": Kind(fail_two_ranks, Need.TWO_RANKS),
     "two-nodes": Kind(fail_two_nodes, Need.TWO_NODES, steps=0, node_change=-1),
     "sdc": Kind(miscalculate, Need.AUDITS),
+    "out-of-memory": Kind(partial(fail_rank, "oom", _STEP_PHASES)),
+    "frozen-server": Kind(launcher_faults.freeze_fork_server, steps=0),
+    "dead-server": Kind(launcher_faults.kill_fork_server, steps=0),
+    "frozen-launcher": Kind(
+        launcher_faults.freeze_launcher, Need.TWO_NODES | Need.LAUNCHER_PROCESS
+    ),
+    "outage": Kind(launcher_faults.kill_in_outage),
+    "overlap-node": Kind(
+        partial(strike_in_recovery, lose_node, _RECOVERY_MOMENTS),
+        Need.LOSABLE_NODE,
+        steps=0,
+        node_change=-1,
+    ),
+    "overlap-job": Kind(partial(strike_in_recovery, kill_job, _RECOVERY_MOMENTS)),
+    "overlap-preempt": Kind(
+        partial(strike_in_recovery, preempt_job, ["failure"]), Need.LAUNCHER_PROCESS, steps=4
+    ),
+    "overlap-outage": Kind(
+        partial(strike_in_recovery, launcher_faults.interrupt_folder, ["failure"]), steps=1
+    ),
 }

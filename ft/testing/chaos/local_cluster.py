@@ -5,6 +5,7 @@ trial allows. A fault can then be injected at a known step, however fast the mod
 """
 
 import contextlib
+import random
 import shutil
 import signal
 import string
@@ -99,6 +100,12 @@ class LocalCluster:
         """Return the step before which the ranks are waiting."""
         return self.all_events("held")[-1]["step"]
 
+    def random_rank(self, rng: random.Random) -> int:
+        return rng.randrange(len(self.workers()))
+
+    def random_node(self, rng: random.Random) -> str:
+        return rng.choice(sorted(self.live))
+
     # Starting and ending nodes
 
     def idle_nodes(self) -> list[str]:
@@ -143,7 +150,7 @@ class LocalCluster:
         """Wait until these nodes have no process left. Their launchers must exit with `status`."""
         jobs = {node: self.live.pop(node) for node in nodes}
         for node, job in jobs.items():
-            self._wait(job.has_ended, f"the end of node {node}")
+            self.wait(job.has_ended, f"the end of node {node}")
             if job.process.returncode != status:
                 raise Fatal(_describe_exit(node, job, f", not {int(status)}"))
 
@@ -170,7 +177,7 @@ class LocalCluster:
                 return False
             return {worker["node"] for worker in self.workers()} == self.live.keys()
 
-        self._wait(is_held, f"a group of {', '.join(self.live)} at step {self._gate.until + 1}")
+        self.wait(is_held, f"a group of {', '.join(self.live)} at step {self._gate.until + 1}")
 
     def run_to(self, step: int) -> None:
         """Let the ranks train up to and including `step`, through any failures on the way.
@@ -182,6 +189,11 @@ class LocalCluster:
             raise Fatal("the fault did not fire, or was not noticed, before the run's last step")
         self._gate.until = max(step, self._gate.until)
         self.wait_until_held()
+
+    def release_to(self, step: int) -> None:
+        """Let the ranks train up to and including `step`, and do not wait for them."""
+        self._gate.until = max(step, self._gate.until)
+        self._gate.write(self.run)
 
     def run_until(self, condition: Callable[[], object]) -> None:
         """Let the ranks make one step at a time, until `condition` is true."""
@@ -197,7 +209,13 @@ class LocalCluster:
         if leftovers:
             raise Fatal(f"the finished job has left snapshots behind: {', '.join(leftovers)}")
 
-    def _wait(self, condition: Callable[[], bool], what: str) -> None:
+    def wait_for(self, name: str, after: float) -> None:
+        """Wait for an event that is logged after this Unix time."""
+        self.wait(
+            lambda: any(row["time"] >= after for row in self.all_events(name)), f"a `{name}` event"
+        )
+
+    def wait(self, condition: Callable[[], bool], what: str) -> None:
         """Wait for `condition`. There is no time limit as long as the job keeps logging."""
         timeout_s = self.settings.stuck_after_s
         row_count = len(self._rows)

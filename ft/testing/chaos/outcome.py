@@ -1,15 +1,22 @@
 """Reads from the logs how the job recovered from one fault, and formats that as a table row."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Self
 
-from ft.testing.chaos.faults import FiredFault
 from ft.testing.chaos.local_cluster import LocalCluster
 
 # Any of these events shows that the job has noticed a fault.
 _NOTICES = ("failure", "hang", "straggler", "spike", "corruption", "leaving", "waiting", "warning")
-_ROW = "{:>3}  {:16}{:22}{:>5}{:>9}{:>11}  {:8}{:>8}"
+_ROW = "{:>3}  {:16}{:27}{:>5}{:>9}{:>11}  {:8}{:>8}"
 TABLE_HEADER = _ROW.format("", "fault", "where", "step", "noticed", "recovered", "from", "repeated")
+
+
+@dataclass
+class FiredFault:
+    where: str  # in words, such as "rank 1" or "node b"
+    expected_failures: int = 1  # the most `failure` and `hang` events that this fault explains
+    fired_at: float = field(default_factory=time.time)
 
 
 @dataclass

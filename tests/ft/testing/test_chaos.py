@@ -69,6 +69,14 @@ def test_faults_in_ranks_nodes_and_files(trial, tmp_path):
     assert sum(ledger.seconds.values()) == pytest.approx(ledger.wall_s)
 
 
+def test_faults_of_the_launcher_and_overlapping_faults(trial, monkeypatch):
+    monkeypatch.setattr(settings, "MAX_NODES", 2)
+    kinds = "out-of-memory,frozen-server,frozen-launcher,outage,overlap-outage,overlap-node"
+    output = trial("--seed", 8, "--faults", 6, "--kinds", kinds)
+    assert "PASSED: after 6 faults" in output
+    assert rows(output).keys() == {*kinds.split(",")}
+
+
 def test_an_audit_from_before_an_sdc_fault_does_not_end_the_wait_for_it(trial, tmp_path):
     output = trial("--seed", 1, "--faults", 2, "--kinds", "sdc", "audit.every=6")
     hurt = ft.RunDir(tmp_path / "trials/seed-1/hurt")
@@ -97,10 +105,10 @@ def test_a_job_that_logs_is_not_stuck_however_long_it_takes(tmp_path, monkeypatc
     monkeypatch.setattr(local_cluster, "time", ticking)
     one_node = settings.TrialSettings(1, 1, 1, 1, 4, keep=3, spike_guard=True, stuck_after_s=5)
     cluster = local_cluster.LocalCluster(None, run, tmp_path, one_node)
-    cluster._wait(lambda: next(clock) > 100, "the end")
+    cluster.wait(lambda: next(clock) > 100, "the end")
     ticking.sleep = lambda _: None
     with pytest.raises(ft.Fatal, match="stuck"):
-        cluster._wait(lambda: False, "the end")
+        cluster.wait(lambda: False, "the end")
 
 
 def test_a_fault_that_does_not_fire_fails_the_run(trial, monkeypatch):

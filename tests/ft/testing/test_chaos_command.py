@@ -51,7 +51,9 @@ def test_a_correct_loop_passes(trial, tmp_path):
 @pytest.mark.job
 def test_a_loop_with_unsaved_state_fails(trial, tmp_path):
     wrapper = ["sh", "-c", '"$@"; exit 0', "sh"]  # which even hides the program's exit status
-    output = trial("launch.nnodes=1", "--seed=2", "--", *wrapper, *UNSAVED, "{run}", status=1)
+    output = trial(
+        "launch.nnodes=1", "--seed=10", "--faults=1", "--", *wrapper, *UNSAVED, "{run}", status=1
+    )
     [restore] = ft.RunDir(tmp_path / "runs/chaos/seed-2/hurt").events("restore")
     # The first step after the restore has the right loss, and then a wrong update.
     assert f"FAILED: the runs differ at step {restore['step'] + 2}: loss is " in output

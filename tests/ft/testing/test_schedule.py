@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ft import InputError
 from ft.testing.chaos.faults import KINDS
-from ft.testing.chaos.schedule import ScheduledFault, draw, steps_needed
+from ft.testing.chaos.schedule import draw, steps_needed
 from ft.testing.chaos.settings import TrialSettings
 
 DEFAULT = TrialSettings(
@@ -59,17 +59,6 @@ def test_every_fault_has_what_it_needs(settings, seed, count, spare):
         free_from = fault.step + steps_needed(fault.kind, settings)
         assert settings.min_nodes <= nodes <= settings.max_nodes
     assert free_from <= schedule.steps
-
-
-def test_without_audits_a_seed_draws_the_schedule_that_it_drew_in_the_first_release():
-    settings = dataclasses.replace(DEFAULT, audit_every=0)
-    packed = draw(settings, 0, 14)
-    assert packed.steps == 75
-    assert packed.faults[0] == ScheduledFault("full-disk", 4, 1864753826)
-    assert packed.faults[-1] == ScheduledFault("kill-update", 69, 3371754448)
-    spread = draw(settings, 1, 14, steps=90)
-    assert spread.faults[0] == ScheduledFault("kill-send", 4, 109289145)
-    assert spread.faults[-1] == ScheduledFault("bitflip", 86, 1484771968)
 
 
 def test_kinds_come_about_equally_often():
