@@ -20,7 +20,7 @@ train: $(INSTALLED) ## Train, or resume. Overrides: make train ARGS="train.steps
 chaos: $(INSTALLED) ## Train under random faults and compare the bytes. ARGS="--seed 1 --faults 20"
 	@exec $(BIN)/ftgpt chaos $(value ARGS)
 
-soak: $(INSTALLED) ## The same, seed after seed, until 419 faults have fired
+soak: $(INSTALLED) ## The same, seed after seed, until 2,000 faults have fired. It resumes
 	@exec $(BIN)/python -m bench.soak $(value ARGS)
 
 bench: $(TORCHFT) ## Compare ftgpt with the alternatives, for an hour. Some: ARGS="speed stall"
