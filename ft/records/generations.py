@@ -9,6 +9,7 @@ generation from doing harm:
   log, and readers ignore the rows that an older generation appended after that.
 """
 
+import errno
 import json
 import os
 import time
@@ -94,7 +95,11 @@ class Generation:
         return cls(run, DecisionLog(**claimed["log"]), claimed["tokens"])
 
     def check(self) -> None:
-        """Raise Superseded if a later generation has been claimed."""
+        """Raise Superseded if a later generation has been claimed, or OSError if ours is gone."""
+        if not claims.exists(self.run, self.number):
+            # The folder is away. What we wrote now could land in its empty mount point.
+            ours = str(claims.path(self.run, self.number))
+            raise OSError(errno.ESTALE, "this group's claim is gone", ours)
         if claims.exists(self.run, self.number + 1):
             # This is not Fatal, because a restart may help: the later claim may come from an old
             # rank that froze just before it made the claim, and has now woken up.
