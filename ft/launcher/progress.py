@@ -24,6 +24,7 @@ class Progress:
 
     def __init__(self, run: RunDir, max_restarts: int, on_progress: Callable[[], None]) -> None:
         self.generation = 0  # the highest in the logs
+        self._run = run
         self._logs = [run.follow(run.metrics_file), run.follow(run.events_file)]
         self._max_restarts = max_restarts
         self._on_progress = on_progress
@@ -75,7 +76,11 @@ class Progress:
             return
         kind = row.get("event", "step")  # a row of metrics has no "event"
         if kind == "finish":
-            self._finished = True
+            # A log that was away is read again from an earlier place, where an old finish may be.
+            turns = [row]
+            with contextlib.suppress(OSError):
+                turns = self._run.key_events("start", "finish") or turns
+            self._finished |= turns[-1]["event"] == "finish"
         elif kind == "rollback":  # the steps after it count as new ones
             self._had_steps = True
             self._furthest = dict.fromkeys(self._furthest, int(row["step"]))

@@ -10,6 +10,7 @@ from ft.errors import Stopped
 from ft.launcher import outage
 from ft.launcher.attribution import NodeReport, RoundSummary, Symptom, plan_restart
 from ft.launcher.node import Node
+from ft.launcher.progress import Progress
 from ft.records import backlog, claims, jsonl
 from ft.records.generations import Generation
 
@@ -54,6 +55,19 @@ def test_an_outage_on_one_node_blames_nobody_and_outweighs_a_refusal():
     plan = plan_restart(RoundSummary([a, b], reports), 2, 2)
     assert (plan.status, plan.outage, plan.blamed, plan.invited) == (None, True, [], [a, b])
     assert plan.events == [event]
+
+
+def test_the_finish_of_an_earlier_launch_does_not_end_this_one(tmp_path):
+    run = RunDir(tmp_path)
+    run.log_event("finish", step=5, digest="")
+    progress = Progress(RunDir(tmp_path), 8, lambda: None)
+    run.log_event("start", world_size=1)
+    real_log = run.events_file.read_bytes()
+    for content in real_log, b"", real_log:  # an empty mount point hides the log for a while
+        run.events_file.write_bytes(content)
+        assert not progress.has_finished()
+    run.log_event("finish", step=9, digest="")
+    assert progress.has_finished()
 
 
 def test_rows_of_a_log_wait_and_keep_their_order_but_a_decision_fails(tmp_path):

@@ -97,9 +97,8 @@ def test_short_outages_cost_no_restart_and_no_row(start, reference, tmp_path):
             wait_for_output(job, f"waits for run.dir={folder}: No space left on device")
         hold_after(10)
         # An unmounted file system leaves an empty folder behind, which can even be written to.
+        # The gate is gone with it, so the ranks train on. They must not finish in that folder.
         with covered(job, "-t", "tmpfs", "tmpfs"):
-            with contextlib.suppress(ProcessLookupError):  # the gate is gone too, so it trains on
-                kill_rank_0()
             wait_for_output(job, f"waits for run.dir={folder}: the run's files are not there")
             StepGate.path(run).unlink()
         assert job.wait() == 0, job.output()

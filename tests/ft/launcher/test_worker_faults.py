@@ -1,9 +1,13 @@
 """Workers that die, raise or hang, while their launcher keeps running."""
 
+import os
+import threading
+
 import pytest
+import torch.distributed as dist
 from support import DISK_ONLY, NO_REWIND, assert_resumed_from_ram, field, inject
 
-from ft import harness
+from ft import Fatal, LaunchConfig, RunDir, harness, launch
 from ft.records import jsonl
 
 pytestmark = pytest.mark.job
@@ -72,6 +76,17 @@ def test_gives_up_when_the_same_step_keeps_failing(run):
     assert "gave up after 2 restarts with no progress: rank 0 raised" in outcome.output
     assert outcome.output.count("Traceback") == 1
     assert "in _fire" in outcome.output
+
+
+def fail_in_a_collective():
+    if os.environ["RANK"] == "1":
+        raise dist.DistStoreError("the store is broken")
+    threading.Event().wait()
+
+
+def test_giving_up_names_the_error_even_if_no_rank_is_blamed(tmp_path):
+    with pytest.raises(Fatal, match="no progress: rank 1 raised DistStoreError: the store is"):
+        launch(LaunchConfig(max_restarts=0), 2, RunDir(tmp_path), fail_in_a_collective)
 
 
 def test_progress_refills_the_restarts(run, reference):

@@ -54,7 +54,7 @@ def test_a_loop_with_unsaved_state_fails(trial, tmp_path):
     output = trial(
         "launch.nnodes=1", "--seed=10", "--faults=1", "--", *wrapper, *UNSAVED, "{run}", status=1
     )
-    [restore] = ft.RunDir(tmp_path / "runs/chaos/seed-2/hurt").events("restore")
+    [restore] = ft.RunDir(tmp_path / "runs/chaos/seed-10/hurt").events("restore")
     # The first step after the restore has the right loss, and then a wrong update.
     assert f"FAILED: the runs differ at step {restore['step'] + 2}: loss is " in output
     assert "pass it to session.restore" in output
