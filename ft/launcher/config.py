@@ -16,7 +16,7 @@ class LaunchConfig:
         endpoint: The HOST:PORT of a TCP store in which the nodes meet. By default they meet in the
             run folder.
         last_call: How long to wait for more nodes once there are MIN.
-        timeout: How long to wait while there are fewer than MIN.
+        timeout: How long to wait while there are fewer than MIN, or the run folder cannot be used.
         max_restarts: Give up after this many restarts with no new step or checkpoint between them.
         max_node_failures: Leave a node out after it has failed this often in an hour, if the other
             nodes are enough.
