@@ -67,7 +67,8 @@ class MixtureStream(BaseStream):
             if name not in self._sources:
                 raise CorpusError(
                     f"these steps need the source {name}, which was dropped later, and whose "
-                    f"tokens are gone. Add data.mix.{name}.path=PATH data.mix.{name}.weight=0"
+                    f"tokens are gone. Add data.mix.{name}.path=PATH, and to `ftgpt train` also "
+                    f"data.mix.{name}.weight=0"
                 )
 
     def _add_phase(self, start: int, weights: dict[str, float]) -> None:

@@ -13,7 +13,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +150,7 @@ def start(spec: RunSpec) -> Exit:
 
         if keeps_folder:
             stack.enter_context(wandb_mirror.mirror(spec.wandb, run))
+            stack.enter_context(_logging_errors(run))
         if torchrun_rank is None:
             return _launch_workers(spec, run, deadline)
         return _work_under_torchrun(spec, run, torchrun_rank, deadline)
@@ -191,6 +192,17 @@ def _report(error: Exception, status: Exit) -> Exit:
     with streams.never_fail_or_block():
         print(f"error: {error}", file=sys.stderr)
     return status
+
+
+@contextlib.contextmanager
+def _logging_errors(run: RunDir) -> Iterator[None]:
+    """Log an error that ends the launch for good, so that `ftgpt status` can tell of it."""
+    try:
+        yield
+    except Fatal as error:
+        if error.status != Exit.STOPPED:
+            run.log_event("error", status=error.status, message=str(error).partition("\n")[0])
+        raise
 
 
 def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:

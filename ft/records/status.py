@@ -24,7 +24,7 @@ _RECENT_STEPS = 50  # the speed is the median of this many
 _PATIENCE_S = 120.0
 _START_UP_PATIENCE_S = 900.0  # before a group's first step, which may have to compile
 _BEGINNINGS = ("launch", "start")
-_ENDINGS = ("stop", "finish", "branch")
+_ENDINGS = ("stop", "finish", "branch", "error")
 _RESTORES = ("initialise", "restore")
 
 
@@ -68,6 +68,7 @@ def read(run: RunDir) -> dict[str, Any]:
         "last_incident": _last_incident(events),
         "events_since": events[0]["time"] if events and events_offset else None,
         "digest": ending.get("digest") if ending else None,
+        "error": ending.get("message") if ending and state == "failed" else None,
     }
 
 
@@ -172,6 +173,8 @@ def _state(ending: Row | None, start: Row | None, is_quiet: bool) -> str:
         return "silent" if is_quiet else "running"
     if ending["event"] == "finish":
         return "finished"
+    if ending["event"] == "error":
+        return "failed"
     # If only some nodes asked to stop, the others are about to form a new group.
     leaving = ending.get("nodes")
     some_stay = isinstance(leaving, list) and any(n not in leaving for n in _nodes(start) or [])

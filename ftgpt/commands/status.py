@@ -29,6 +29,7 @@ def main() -> int:
 def _text(run: RunDir, fields: dict[str, Any]) -> str:
     """Return a headline, and a line for each thing that is known."""
     rows = {
+        "error": fields["error"],
         "branch of": _parent(fields["parent"]),
         "loss": _loss(fields),
         "speed": _speed(fields),

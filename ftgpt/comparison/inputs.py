@@ -8,9 +8,9 @@ from typing import Any
 
 from configs import keys
 from ft.errors import InputError
-from ft.records import checksums
 from ft.records.run_dir import RunDir
 from ft.records.settings import SettingsHistory, show
+from ftgpt import source_records
 
 _LINES_LISTED = 40
 
@@ -115,17 +115,11 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
 
 def _fingerprints(run: RunDir) -> dict[str, str]:
     """Return the fingerprint of the corpus, or of each source of a mixture."""
-    file = run.sources_file
-    if not file.exists():
+    if not run.sources_file.exists():
         fingerprint = run.environment().get("data", {}).get("fingerprint")
         return {"the tokens' fingerprint": fingerprint}
-    try:
-        sources = checksums.verify(json.loads(file.read_bytes()))["sources"]
-        return {
-            f"the fingerprint of {name}'s tokens": sources[name]["fingerprint"] for name in sources
-        }
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"cannot read {file}: {error}") from error
+    records = source_records.read(run)
+    return {f"the fingerprint of {name}'s tokens": records[name].fingerprint for name in records}
 
 
 def _surroundings(run: RunDir) -> dict[str, Any]:

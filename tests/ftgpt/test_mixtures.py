@@ -1,5 +1,6 @@
 """Runs on mixtures: changes of the sources on resume, and what is refused."""
 
+import json
 import shlex
 import shutil
 
@@ -108,6 +109,11 @@ def test_a_spike_names_its_source_and_a_dropped_source_is_read_again(ftgpt, mix,
     shutil.rmtree(texts / "cache")
     ftgpt("resume", run.path, "train.steps=71")
     assert "data.mix.c.path=PATH" in ftgpt("replay", run.path, status=2)
+    ftgpt("branch", run.path, texts / "early", "--step", 0)
+    assert "data.mix.c.path=PATH" in ftgpt("resume", texts / "early", status=2)
+    status = json.loads(ftgpt("status", texts / "early", "--json"))
+    assert status["state"] == "failed"
+    assert "need the source c" in status["error"]
     moved = write_text(texts / "moved.txt", words=1100, seed=2)
     again = ["--into", texts / "again", "--nproc", 1, f"data.mix.c.path={moved}"]
     assert "The runs are equal" in ftgpt("replay", run.path, *again)
