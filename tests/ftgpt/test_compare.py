@@ -79,7 +79,8 @@ def test_settings_decisions_and_tokens_are_named_with_their_steps(made, ftgpt, t
     generation.record(kind="skip", step=3, start=10, end=14)
     generation.record(kind="settings", step=4, settings={"lr": 0.1})
     for run, fingerprint in (a, "x"), (b, "y"):
-        sources = checksums.add({"sources": {"code": {"fingerprint": fingerprint}}})
+        record = {"fingerprint": fingerprint, "val_fraction": 0.1, "folder": "", "settings": {}}
+        sources = checksums.add({"sources": {"code": record}})
         (run.path / "sources.json").write_text(json.dumps(sources))
 
     output = ftgpt("compare", a.path, b.path, "--out", tmp_path / "page.html")

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -51,6 +52,7 @@ def server(monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "werkzeug")
     server = Server()
     listener = make_server("127.0.0.1", 0, server, threaded=True)
+    listener.daemon_threads = False
     threading.Thread(target=listener.serve_forever, daemon=True).start()
     for name, value in {
         "ENDPOINT_URL": f"http://127.0.0.1:{listener.server_port}",
@@ -69,6 +71,7 @@ def server(monkeypatch, caplog):
     server.files.mkdir(server.bucket)
     yield server
     listener.shutdown()
+    listener.server_close()  # this waits for the threads of the last requests
 
 
 def begin_upload(server, key):
@@ -152,14 +155,17 @@ def test_parts_move_together_and_only_a_failed_one_is_sent_again(server, monkeyp
     assert len(ticks) >= 5
 
 
-def test_only_the_parts_in_flight_are_in_memory(server, monkeypatch):
+def test_only_the_parts_in_flight_are_in_memory(monkeypatch):
+    """With no server, since tracemalloc would count the buffers of its threads too."""
     monkeypatch.setattr(s3, "PARTS_AT_ONCE", 2)
     monkeypatch.setattr(s3, "PART_BYTES", 1 << 20)
     size = 40 << 20
-    backend = s3.S3(server.root, lambda: None)
     reply = {"UploadId": "id", "ETag": "tag", "ContentLength": size}
-    monkeypatch.setattr(backend._fs, "call_s3", lambda *_, **__: reply)  # moto would keep a copy
-    monkeypatch.setattr(backend._fs, "cat_file", lambda _, start, end: bytes(end - start))
+    client = SimpleNamespace(
+        call_s3=lambda *_, **__: reply, cat_file=lambda _, start, end: bytes(end - start)
+    )
+    monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: client)
+    backend = s3.S3("s3://bucket/run", lambda: None)
     tracemalloc.start()
     try:
         backend.write("copy", backend.read("file"))
