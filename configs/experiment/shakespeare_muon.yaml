@@ -9,3 +9,4 @@ optim:
   schedule: wsd
   decay_fraction: 0.8
   min_lr_ratio: 0
+  weight_decay: 0.05

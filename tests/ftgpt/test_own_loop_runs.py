@@ -48,7 +48,7 @@ def test_report_accounts_for_the_time_and_draws_the_loss(own_run, ftgpt):
     assert "checkpoint stalls 1.0 s" in output
     assert "all 12.0 s" in output
     page = (own_run.path / "report.html").read_text()
-    assert "Loss by step" in page
+    assert "<h2>Loss <small>" in page
     assert "validation" not in page
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -83,7 +84,10 @@ def main(
 
     def send_hang_dumps() -> None:
         while connection.recv_bytes():  # the launcher sends nothing but requests for a dump
-            dump = asdict(HangDump.collect())
+            # A worker that is slow to answer is taken to hold the GIL. So collect no garbage now,
+            # which can take a second, and do not copy the dump. This worker is about to be killed.
+            gc.disable()
+            dump = vars(HangDump.collect())
             with sending:
                 send(connection, {"hang_dump": dump})
 

@@ -9,7 +9,7 @@ import sys
 import data
 import ft
 import train
-from ft import session
+from ft import session, step
 
 
 def optimizer_state():
@@ -31,9 +31,9 @@ def random_seeding():
 
     def once(seed, *purpose):
         seed_all(seed)
-        session.seed_all = lambda *_: None
+        session.seed_all = step.seed_all = lambda *_: None
 
-    session.seed_all = once
+    session.seed_all = step.seed_all = once
 
 
 def schedule_position():

@@ -13,7 +13,7 @@ from support import ROOT
 import ft
 from ft.goodput.report.ledger import Ledger, Use
 from ft.testing.chaos import faults, local_cluster, settings
-from ftgpt.commands import chaos
+from ftgpt import chaos_plan
 
 pytestmark = pytest.mark.job
 
@@ -42,7 +42,7 @@ def sabotage(monkeypatch):
     def sabotage(bug):
         monkeypatch.setenv("SABOTAGE", bug)
         script = ROOT / "tests/ft/testing/sabotage.py"
-        monkeypatch.setattr(chaos, "TRAIN", [sys.executable, str(script)])
+        monkeypatch.setattr(chaos_plan, "TRAIN", [sys.executable, str(script)])
 
     return sabotage
 
