@@ -158,7 +158,7 @@ def test_the_manuals_model_in_an_installed_fork_that_is_edited_as_it_runs(start,
     follow_recipes("forking.md", fork, "Add a model")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-index", "--no-compile", "--target", site, fork], check=True)
-    assert (site / "ft/goodput/report/page.html").exists()
+    assert (site / "ft/goodput/report/templates/report.html").exists()
 
     for decoy in "train.py", "data/__init__.py", "configs/__init__.py":
         (tmp_path / decoy).parent.mkdir(exist_ok=True)
