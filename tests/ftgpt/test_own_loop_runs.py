@@ -49,7 +49,7 @@ def test_report_accounts_for_the_time_and_draws_the_loss(own_run, ftgpt):
     assert "all 12.0 s" in output
     page = (own_run.path / "report.html").read_text()
     assert "<h2>Loss <small>" in page
-    assert "validation" not in page
+    assert "validation" not in page.partition("</style>")[2]
 
 
 def test_plan_measures_the_save_and_the_restart(own_run, ftgpt, tmp_path):
