@@ -121,7 +121,9 @@ class _Node:
     def dealt_left(self, count: int) -> int:
         """Return how many of this node's first `count` positions go to its left half."""
         rounded = (count * self._left_share + self._offset) // self._share
-        return min(max(rounded, 0), count)
+        if rounded < 0:
+            return 0
+        return count if rounded > count else rounded  # a head start cannot give more than there is
 
 
 def _tree(names: Sequence[str], shares: Mapping[str, int], owed: Mapping[str, int]) -> _Node | str:

@@ -17,7 +17,7 @@ import numpy as np
 from data.tokenizer import Ids
 
 CHUNK_TOKENS = 1 << 19  # the most tokens that are read from a file at once
-_MAX_OPEN_FILES = 256
+_MAX_OPEN_FILES = 4096
 
 
 class BadFileError(Exception):
