@@ -19,6 +19,7 @@ Each of these is a command of its own, `python -m bench.NAME`:
     aged        how long a recovery takes in such a run
     mixture     what reading a mixture's batch costs
     optimizers  AdamW and Muon, tuned alike
+    folder_calls  how many calls a quiet launcher makes on the run folder
     preparation the time and memory that preparing a corpus takes
     published   our logits against those of `transformers`
     bigram      the validation loss that a trained model has to beat

@@ -28,11 +28,13 @@ def test_the_readmes_commands_at_a_small_size(small, ftgpt, tmp_path, monkeypatc
                     ftgpt("train", *words[words.index("train.py") + 1 :], *smaller)
             case ["ftgpt", "train", *arguments]:
                 ftgpt("train", *arguments, *smaller)
+            case ["ftgpt", "resume", *arguments]:
+                ftgpt("resume", *arguments, "train.steps=21")
             case ["ftgpt", *arguments]:
                 ftgpt(*arguments)
             case _:
                 assert words == [".", ".venv/bin/activate"]
-    assert len([*tmp_path.glob("runs/**/step-00000020/manifest.json")]) == 6
+    assert len([*tmp_path.glob("runs/**/step-00000020/manifest.json")]) == 8
     assert (tmp_path / "runs/mine/report.html").exists()
 
     printed = []
