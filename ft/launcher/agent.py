@@ -281,30 +281,45 @@ class _Agent(SimpleElasticAgent):
     def _make_report(self, workers: LocalWorkers) -> NodeReport:
         """Describe how this node's workers ended, or which of them is most likely at fault."""
         report = NodeReport(out_of_restarts=self._progress.is_out_of_restarts())
-        results = workers.results()
-        self._outage = next((result.outage for result in results if result.outage), self._outage)
-        report.outage = self._outage is not None
-        halted = [result for result in results if result.error is None]
-        if not self._progress.has_made_a_step():
-            halted += [result for result in results if result.out_of_memory]
+        halted = self._halted(workers)
+        if not halted:
+            stalls = self._stalls or self._monitor.stalls()
+            suspect_key, event = workers.find_suspect(stalls)
+            # The others' errors from a collective may have come first. `find_suspect` has waited
+            # for the worker that caused them, so only now may we know that it cannot go on.
+            halted = [result for result in self._halted(workers) if result.refusal]
+            if not halted:
+                report.stalled = bool(stalls) or self._is_slow_to_stop(workers)
+                report.suspect_key = suspect_key
+                report.suspect_event = self._with_our_details(event)
         if halted:
             refusals = [result for result in halted if result.refusal]
             result = refusals[0] if refusals else halted[-1]
             report.status = result.status
             report.refusal = result.refusal
-        else:
-            stalls = self._stalls or self._monitor.stalls()
-            report.stalled = bool(stalls) or self._is_slow_to_stop(workers)
-            report.suspect_key, event = workers.find_suspect(stalls)
-            event["node"] = self._coordinator.me.name
-            if event["event"] == "hang":
-                folder = self._run.hang_folder(self._progress.generation)
-                with contextlib.suppress(OSError):  # then the event names the rank's own log
-                    event["log"] = str(stack_file(folder, event["rank"]))
-            report.suspect_event = event
+        outages = [result.outage for result in workers.results() if result.outage]
+        self._outage = outages[0] if outages else self._outage
+        report.outage = self._outage is not None
         report.miscalculated = workers.has_miscalculated()
         report.leaving = self._is_leaving()
         return report
+
+    def _halted(self, workers: LocalWorkers) -> list[worker.WorkerResult]:
+        """The results of the workers that have ended in a way that a restart would not mend."""
+        results = workers.results()
+        halted = [result for result in results if result.error is None]
+        if not self._progress.has_made_a_step():
+            halted += [result for result in results if result.out_of_memory]
+        return halted
+
+    def _with_our_details(self, event: dict[str, Any]) -> dict[str, Any]:
+        """Add this node's name to the event of a failure, and to that of a hang its stack file."""
+        event = event | {"node": self._coordinator.me.name}
+        if event["event"] == "hang":
+            folder = self._run.hang_folder(self._progress.generation)
+            with contextlib.suppress(OSError):  # then the event names the rank's own log
+                event["log"] = str(stack_file(folder, event["rank"]))
+        return event
 
     def _wait(self, seconds: float = _POLL_S) -> bool:
         """Wait for a moment, and return whether this node is leaving.
