@@ -48,13 +48,14 @@ def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora
 
     The overrides may only say where the data is now.
     """
-    cfg = with_overrides(run, overrides)
+    in_force = with_overrides(run, ())
+    cfg = with_overrides(run, overrides) if overrides else in_force
     for key in command_line.named_keys(overrides):
         is_place = key.startswith("data.") and keys.kind_of(key) is keys.Kind.OPERATIONAL
         if not is_place and key != "data" and not keys.source_of(key):
             raise ft.InputError(f"{key} cannot be set here; only keys such as data.path can")
     corpora.check_same_kind(cfg.data, run)
-    corpus = corpora.open_for_run(cfg.data, run, with_overrides(run, ()).data)
+    corpus = corpora.open_for_run(cfg.data, run, in_force.data)
     corpora.check(cfg, run, corpus, is_recorded=True)
     return cfg, corpus
 

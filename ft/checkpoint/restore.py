@@ -253,8 +253,7 @@ class _Search:
         """Return the valid or damaged checkpoints that are later than `after`, newest first."""
         run = self._generation.run
         storage = self._storage
-        saves = [event for event in run.key_events("checkpoint") if event["tier"] == "disk"]
-        last_saved = max((event["step"] for event in saves), default=0)
+        last_saved = max((event["step"] for event in run.key_disk_saves()), default=0)
         if after and after >= last_saved and not run.has_lost_events():
             # RAM has a step that is at least as new, so leave storage alone. It may be slow or
             # down, or overloaded by all the other jobs that the same outage restarted.

@@ -179,14 +179,18 @@ class RunDir:
         """Return the events of the checkpoints that reached storage, oldest first."""
         return [row for row in self.events("checkpoint") if row["tier"] == "disk"]
 
+    def key_disk_saves(self) -> list[jsonl.Row]:
+        """Return those of `disk_saves` that are key events. They include the first and the last."""
+        return [row for row in self.key_events("checkpoint") if row["tier"] == "disk"]
+
     def last_disk_save(self) -> jsonl.Row | None:
         """Return the last of `disk_saves`, without reading the whole log."""
-        saves = [row for row in self.key_events("checkpoint") if row["tier"] == "disk"]
+        saves = self.key_disk_saves()
         return saves[-1] if saves else None
 
     def was_stored(self, step: int) -> bool:
         """Return whether the events say that a checkpoint of `step` has reached storage."""
-        known = [row["step"] for row in self.key_events("checkpoint") if row["tier"] == "disk"]
+        known = [row["step"] for row in self.key_disk_saves()]
         if step in known:
             return True
         if not known or step > known[-1]:
