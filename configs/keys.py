@@ -25,7 +25,8 @@ _DECISIONS = {
     "train": "steps global_batch micro_batch threads",
     "optim": "lr min_lr_ratio warmup_steps schedule decay_fraction beta1 beta2 eps "
     "weight_decay clip muon_lr_ratio muon_momentum",
-    "parallel": "reduce replicas min_unit_mb precision compile activation_checkpointing loss",
+    "parallel": "reduce sum_group replicas min_unit_mb precision compile "
+    "activation_checkpointing loss",
     "elastic": "lr_scaling ramp_steps",
 }
 _OPERATIONAL = {

@@ -62,6 +62,7 @@ RULES = {
     ),
     "parallel.zero": one_of(2, 3),
     "parallel.reduce": one_of("ordered", "native"),
+    "parallel.sum_group": POSITIVE,
     "parallel.replicas": POSITIVE,
     "parallel.min_unit_mb": NOT_NEGATIVE,
     "parallel.precision": one_of("auto", "bf16", "fp32"),

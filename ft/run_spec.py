@@ -86,7 +86,8 @@ class RunSpec:
 
     def decision_settings(self, config: dict[str, Any]) -> Settings:
         """The settings in `config` that change the bits, and may change when the run resumes."""
-        parallel = flatten({"parallel": config["parallel"]})
+        # An older config.yaml lacks the newer keys, whose defaults keep the old behaviour.
+        parallel = flatten({"parallel": asdict(ParallelConfig()) | config["parallel"]})
         return {
             "train.threads": config["train"]["threads"],
             **{k: value for k, value in parallel.items() if k not in _CANNOT_CHANGE_THE_BITS},

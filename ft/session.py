@@ -36,7 +36,7 @@ from ft.launcher import torchrun_rank
 from ft.optim.stock import StockOptimizers
 from ft.parallel import device, model_checks, sharding
 from ft.parallel.cursor import Cursor, DataStream
-from ft.parallel.ordered_reduce import Gradients
+from ft.parallel.gradients import Gradients
 from ft.parallel.results import ResultExchange
 from ft.parallel.rng import seed_all
 from ft.records.metrics import StepMetrics

@@ -14,7 +14,7 @@ from ft.launcher.stop import StopRequest
 from ft.optim.stock import StockOptimizers
 from ft.parallel import device, foreach, sharding
 from ft.parallel.cursor import DataStream
-from ft.parallel.grad_norm import clip_, grad_norm, gradients_of
+from ft.parallel.grad_norm import Squares, clip_, gradients_of
 from ft.parallel.group import Group
 from ft.parallel.results import ResultExchange, Results
 from ft.parallel.rng import seed_all
@@ -174,15 +174,17 @@ class Step:
 
         parts.audit.check_step(self.number)
         save_votes = parts.checkpointer.fence(self.number)  # waits for that snapshot's copy
-        norm = grad_norm(gradients_of(parts.parameters), parts.group)
+        squares = Squares.of_gradients(gradients_of(parts.parameters), parts.group)
+        times = parts.stragglers.end_step()
         # Clocks and signals differ between ranks, and a rank that stopped or saved by itself would
         # hang the others. So each only votes, and all act on the outcome.
         stop_vote = bool(parts.stop_request)
         results, votes = parts.exchange.exchange(
-            self._computed, self._count, stop_vote, *save_votes
+            self._computed, self._count, stop_vote, *save_votes, counts=[squares.sums, times]
         )
         parts.votes.stop, *parts.votes.saves = votes
-        parts.stragglers.end_step(self.number)
+        parts.stragglers.compare(self.number, times)
+        norm = squares.norm()
 
         means = StepMeans.of(results)
         if means.tokens:

@@ -4,7 +4,10 @@ group           the ranks, and the small collectives by which they agree
 sharding        FSDP2, and initial weights that do not depend on the shards
 cursor          the data position of a loop that reads its own data
 rng             random numbers as a function of the data position
-ordered_reduce  the sum of a step's gradients, in one fixed order
+gradients       a step's gradient, accumulated over its micro-batches
+ordered_reduce  the sum of the ranks' gradients, in one fixed order
+sum_plan        which of them a node adds before it sends them
+fold            adding rows in their order, with few kernels
 results         each micro-batch's loss and metrics, sent to every rank
 model_checks    refusing a model that would break the promise
 grad_norm       the gradient norm, as a sum of integers

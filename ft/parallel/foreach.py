@@ -22,6 +22,11 @@ def clone(tensors: list[Tensor]) -> list[Tensor]:
     return clones
 
 
+def add_(targets: list[Tensor], others: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(targets, others)
+
+
 def multiply_(tensors: list[Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)

@@ -34,13 +34,11 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[DTensor]:
     return [p.grad for p in parameters if isinstance(p.grad, DTensor)]
 
 
-@torch.no_grad()
 def grad_norm(gradients: Sequence[DTensor], group: Group) -> float:
     """The 2-norm of sharded gradients. Every rank must call it, and gets the same bits."""
-    ranks_in_a_replica = group.size // replicas_of(gradients)
-    shards = [gradient.to_local() for gradient in gradients]
-    whole_numels = [gradient.numel() for gradient in gradients]
-    return global_norm(shards, whole_numels, group, is_copy=group.rank >= ranks_in_a_replica)
+    squares = Squares.of_gradients(gradients, group)
+    group.add_counts([squares.sums])
+    return squares.norm()
 
 
 def clip_(shards: list[Tensor], norm: float, max_norm: float) -> None:
@@ -49,33 +47,55 @@ def clip_(shards: list[Tensor], norm: float, max_norm: float) -> None:
         foreach.multiply_(shards, max_norm / norm)
 
 
-@torch.no_grad()
-def global_norm(
-    shards: Sequence[Tensor], whole_numels: Sequence[int], group: Group, is_copy: bool = False
-) -> float:
-    """The 2-norm of fp32 tensors, from this rank's shards and the sizes of the whole tensors.
+class Squares:
+    """This rank's sums of squares, as integers. All ranks must make theirs together.
 
-    Under HSDP the ranks of further replicas pass `is_copy`, so that no value is counted twice.
+    Add `sums` over the ranks, and then call `norm`. That is left to the caller, so that the sums
+    can share an all-reduce with other values.
+
+    Args:
+        shards: This rank's shards of some fp32 tensors.
+        whole_numels: The sizes of the whole tensors.
+        group: The ranks.
+        is_copy: Under HSDP, whether this rank is in a further replica, whose values do not count.
     """
-    layout = _layout(tuple(shard.numel() for shard in shards), tuple(whole_numels), group.device)
-    peaks = _peaks(shards, layout, group)
-    # Multiplied by 2**shift, a bundle's largest value just fits its number of bits.
-    shifts = layout.value_bits - torch.frexp(peaks.double()).exponent
-    row_sums = _row_sums(shards, shifts, layout)
 
-    on_host = torch.cat([peaks.view(torch.int32).long(), shifts, row_sums]).cpu()
-    count = len(layout.bundles)
-    peak_bits, shifts, row_sums = on_host.split([count, count, len(on_host) - 2 * count])
-    largest = float(peak_bits.max().int().view(torch.float32))
-    if not math.isfinite(largest):
-        return largest
+    @torch.no_grad()
+    def __init__(
+        self,
+        shards: Sequence[Tensor],
+        whole_numels: Sequence[int],
+        group: Group,
+        is_copy: bool = False,
+    ) -> None:
+        numels = tuple(shard.numel() for shard in shards)
+        layout = _layout(numels, tuple(whole_numels), group.device)
+        peaks = _peaks(shards, layout, group)
+        # Multiplied by 2**shift, a bundle's largest value just fits its number of bits.
+        shifts = layout.value_bits - torch.frexp(peaks.double()).exponent
+        row_sums = _row_sums(shards, shifts, layout)
 
-    sums = torch.zeros(count, dtype=torch.int64)
-    if not is_copy:
-        sums.index_add_(0, layout.bundle_of_row_on_host, row_sums)
-    group.all_reduce(sums)
-    pairs = zip(sums.tolist(), shifts.tolist(), strict=True)
-    return math.sqrt(math.fsum(math.ldexp(total, -2 * shift) for total, shift in pairs))
+        on_host = torch.cat([peaks.view(torch.int32).long(), shifts, row_sums]).cpu()
+        count = len(layout.bundles)
+        peak_bits, self._shifts, row_sums = on_host.split([count, count, len(on_host) - 2 * count])
+        self._largest = float(peak_bits.max().int().view(torch.float32))
+        self.sums = torch.zeros(count, dtype=torch.int64)
+        if not is_copy:
+            self.sums.index_add_(0, layout.bundle_of_row_on_host, row_sums)
+
+    @classmethod
+    @torch.no_grad()
+    def of_gradients(cls, gradients: Sequence[DTensor], group: Group) -> "Squares":
+        ranks_in_a_replica = group.size // replicas_of(gradients)
+        shards = [gradient.to_local() for gradient in gradients]
+        whole_numels = [gradient.numel() for gradient in gradients]
+        return cls(shards, whole_numels, group, is_copy=group.rank >= ranks_in_a_replica)
+
+    def norm(self) -> float:
+        if not math.isfinite(self._largest):
+            return self._largest
+        pairs = zip(self.sums.tolist(), self._shifts.tolist(), strict=True)
+        return math.sqrt(math.fsum(math.ldexp(total, -2 * shift) for total, shift in pairs))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """The ranks that train together, and the small collectives by which they agree.
 
-Values travel as CPU tensors, so they never queue behind the GPU's work. They are encoded as JSON,
-so nothing from the network is unpickled.
+A step makes only two of them, both on the device's back end. That matters on many GPUs, because
+NCCL reduces a small message in a tree, while gloo passes it round a ring of all the ranks.
+
+The rarer ones, `gather` and `lead`, use CPU tensors, so they never queue behind the GPU's work.
+Their values are encoded as JSON, so nothing from the network is unpickled.
 """
 
 import json
@@ -18,7 +21,7 @@ from torch import Tensor
 from torch.distributed import DeviceMesh
 
 from ft.errors import Fatal, InputError
-from ft.parallel import device, shared_memory
+from ft.parallel import device, foreach, shared_memory
 from ft.parallel.shared_memory import SharedMemoryTransport
 
 T = TypeVar("T")
@@ -155,20 +158,30 @@ class Group:
         table, outcomes = self.exchange_rows(rows, count, *votes)
         return table.flatten().tolist(), outcomes
 
-    def exchange_rows(self, rows: Tensor, count: int, *votes: bool) -> tuple[Tensor, list[bool]]:
+    def exchange_rows(
+        self, rows: Tensor, count: int, *votes: bool, counts: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, list[bool]]:
         """Like `exchange`, for results that are rows of one width. The table comes back in fp64.
 
-        The values arrive unchanged, since the all-reduce adds only zeros to each. A vote comes
-        back true if it was true on any rank.
+        The values arrive unchanged, since the all-reduce adds only zeros to their bit patterns. A
+        vote comes back true if it was true on any rank. `counts` are further tensors for
+        `add_counts`, which travel in the same message.
         """
-        cells = count * rows.size(1)
-        message = torch.zeros(cells + len(votes), dtype=torch.float64)
-        table = message[:cells].view(count, -1)
+        table = torch.zeros(count, rows.size(1), dtype=torch.float64)
         own_rows = table[self.rank :: self.size]
         own_rows.copy_(rows[: len(own_rows)])
-        message[cells:] = torch.tensor(votes)
+        ayes = torch.tensor(votes, dtype=torch.int64)
+        self.add_counts([table.view(-1).view(torch.int64), ayes, *counts])
+        return table, ayes.bool().tolist()
+
+    def add_counts(self, counts: Sequence[Tensor]) -> None:
+        """Replace int64 vectors on the CPU with their sums over the ranks, in one all-reduce."""
+        if self.size == 1:
+            return
+        message = device.to_device(torch.cat(list(counts)), self.device)
         self.all_reduce(message)
-        return table, message[cells:].bool().tolist()
+        sums = message.cpu().split([len(vector) for vector in counts])
+        foreach.copy_(list(counts), list(sums))
 
     def all_reduce(self, tensor: Tensor, *, largest: bool = False) -> None:
         """Replace a small tensor with the sum, or the maximum, of all the ranks' tensors."""

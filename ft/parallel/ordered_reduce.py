@@ -4,202 +4,161 @@ Floating-point addition is not associative, and a reduce-scatter adds in an orde
 the world size. Here each rank instead receives its shard of every micro-batch's gradient, by an
 all-to-all, and adds them up itself: ((g0 + g1) + g2) + ..., just as one process would.
 
-A step goes in *rounds*. In each round, every rank computes one micro-batch.
+A step goes in *rounds*. In each round, every rank computes one micro-batch. With
+`parallel.sum_group`, the order has two levels, so that a node can add some gradients before it
+sends them. `sum_plan.py` says which.
 """
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
 from ft.errors import InputError
-from ft.parallel import model_checks
+from ft.parallel import device, model_checks
+from ft.parallel.fold import add_rows
 from ft.parallel.group import Group
-from ft.parallel.sharding import Collective, ParallelConfig, units
+from ft.parallel.sharding import Collective
+from ft.parallel.sum_plan import RoundPlan, sender_of
 
 
-class _OrderedSum(Collective):
-    """What FSDP calls in place of one unit's reduce-scatter. It returns the step's sum so far."""
+class OrderedSum(Collective):
+    """What FSDP calls in place of one unit's reduce-scatter. After the last round, it has the sum.
+
+    Attributes:
+        plan: The plan of the present round. Set it before each backward pass.
+        gradient_dtype: The type in which the backward pass computes gradients. FSDP hands them over
+            in fp32, and they lose nothing if they travel in the type that they had before.
+    """
+
+    plan: RoundPlan
 
     def __init__(self, group: Group, shard_numel: int) -> None:
-        self._transport = group.shared_memory
+        self.gradient_dtype = torch.float32
+        self._group = group
         self._shard_numel = shard_numel
-        self.total: Tensor | None = None  # the sum of the step's earlier rounds
-        self.senders = 0  # how many ranks have a micro-batch in this round
+        self._finished_runs: Tensor | None = None  # their sum, in this step's earlier rounds
+        self._open_run: Tensor | None = None  # the sum so far of a run that goes on in this round
 
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
-    ) -> None:
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         if output_tensor.numel() != self._shard_numel:  # the ranks' messages could differ in size
             raise InputError(model_checks.unused_parameters_message())
-        if self._transport:
-            self._transport.all_to_all(input_tensor)
-            received = input_tensor
-        else:
-            received = torch.empty_like(input_tensor)
-            dist.all_to_all_single(received, input_tensor, group=group)
+        terms = self._exchange(input_tensor.view(self._group.size, -1))
+        self._add(terms, output_tensor)
 
-        # An idle rank's part is dropped, not multiplied by zero, because zero times NaN is NaN.
-        parts = list(received.view(group.size(), -1)[: self.senders])
-        if self.total is not None:
-            parts.insert(0, self.total)
-        if len(parts) == 1:
-            output_tensor.copy_(parts[0])
-        else:
-            torch.add(parts[0], parts[1], out=output_tensor)
-        for part in parts[2:]:
-            output_tensor.add_(part)
-        self.total = output_tensor
+    def forget(self) -> None:
+        """Drop the sums, so that the next round is the first of a step."""
+        self._finished_runs = None
+        self._open_run = None
+
+    def _add(self, terms: Tensor, output: Tensor) -> None:
+        """Add this round's terms to the sums, and put the sum of the finished runs in `output`."""
+        if self._open_run is not None:
+            terms[0].add_(self._open_run)
+            self._open_run = None
+        runs = add_rows(terms, self.plan.terms_per_run)
+        if self.plan.ends_inside_a_run:
+            self._open_run = runs[-1].clone()  # a view would keep all the rows in memory
+            runs = runs[:-1]
+        if len(runs) == 0:
+            return  # this is not the step's last round, so nobody reads `output`
+        if self._finished_runs is not None:
+            runs[0].add_(self._finished_runs)
+        add_rows(runs, (len(runs),), out=output.unsqueeze(0))
+        self._finished_runs = output
+
+    def _exchange(self, shards: Tensor) -> Tensor:
+        """Send row k of `shards` to rank k, and return this rank's shard of each term, in fp32.
+
+        An idle rank's gradient is left out, not multiplied by zero, because zero times NaN is NaN.
+        """
+        group = self._group
+        if group.shared_memory:  # all are on one node, so each term is the gradient of one rank
+            group.shared_memory.all_to_all(shards)
+            return shards[: len(self.plan.terms)]
+
+        routes = _routes(self.plan, group.rank, group.size, group.device)
+        received = []
+        if routes.gradients:
+            ours = shards[: routes.gradients.rows_sent]
+            received.append(routes.gradients.all_to_all(ours.to(self.gradient_dtype)))
+        if routes.sums:
+            received.append(routes.sums.all_to_all(self._add_on_node(shards, routes)))
+        if len(received) == 1:
+            return received[0].float()
+        return torch.cat([rows.float() for rows in received]).index_select(0, routes.term_order)
+
+    def _add_on_node(self, shards: Tensor, routes: "_Routes") -> Tensor:
+        """Return the sum of this rank's term, with a row for each rank that this one sends it to."""
+        ours = shards.to(self.gradient_dtype).index_select(0, routes.rows_by_sender)
+        received = routes.on_node.all_to_all(ours).float()
+        if len(received) == 0:
+            return received
+        by_rank = received.view(routes.ranks_in_term, -1)
+        return add_rows(by_rank, (routes.ranks_in_term,)).view(-1, self._shard_numel)
 
 
-class Gradients:
-    """Accumulates the gradient of a step's mean loss in the `.grad` of a sharded model.
+class _Transfer:
+    """An all-to-all, by the number of rows that this rank sends to each rank and gets from each."""
 
-    Args:
-        model: A model that `shard` has sharded.
-        config: The config that it was sharded with.
-        group: The ranks.
-        warn: Shows a warning to the user.
+    def __init__(self, sent: Sequence[int], received: Sequence[int]) -> None:
+        self._sent = list(sent)
+        self._received = list(received)
+        self.rows_sent = sum(sent)
+        self._rows_received = sum(received)
+
+    def all_to_all(self, rows: Tensor) -> Tensor:
+        received = rows.new_empty(self._rows_received, rows.size(1))
+        dist.all_to_all_single(received, rows, self._received, self._sent)
+        return received
+
+
+class _Routes:
+    """One rank's part in the plan of a round. Every rank takes part in the same all-to-alls.
+
+    Attributes:
+        gradients: Delivers the terms that are one rank's gradient. None if the round has none.
+        sums: Delivers the terms that are sums. None if the round has none.
+        on_node: Comes before `sums`, and brings the rows of a sum to the rank that adds them.
+        rows_by_sender: The order in which this rank's rows enter `on_node`.
+        ranks_in_term: How many ranks' gradients are in this rank's term.
+        term_order: Where each term is, among the rows from `gradients` followed by those of `sums`.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        config: ParallelConfig,
-        group: Group,
-        warn: Callable[[str], None] | None = None,
-    ) -> None:
-        self.losses: list[Tensor] = []  # of this rank's micro-batches in this step
-        self._model = model
-        self._config = config
-        self._group = group
-        self._units = units(model)
-        self._parameters = [p for p in model.parameters() if p.requires_grad]
-        self._count = 0  # of the step's micro-batches
-        self._is_idle = False  # whether this rank's micro-batch in this round is to be dropped
-        self._ordered_sums: list[_OrderedSum] = []
-        self._set_aside: dict[Tensor, Tensor | None] = {}  # each parameter's sum, until `add`
+    def __init__(self, plan: RoundPlan, rank: int, size: int, on: torch.device) -> None:
+        singles = [term for term in plan.terms if len(term) == 1]
+        sums = [term for term in plan.terms if len(term) > 1]
+        self.gradients = _delivery(singles, rank, size) if singles else None
+        self.sums = _delivery(sums, rank, size) if sums else None
 
-        is_ordered = config.reduce == "ordered"
-        self._buffers = model_checks.BufferCheck(model, is_ordered, warn or warnings.warn)
-        self._usage = model_checks.UsageCheck(model, is_ordered, group)
-        # On one rank FSDP has nothing to reduce, and it adds micro-batches in their order anyway.
-        if group.size == 1:
-            return
-        for unit in self._units:
-            # Ask for plain sums. FSDP's mean would divide by the world size.
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-        if is_ordered:
-            self._replace_reduce_scatters()
+        own_term = next((term for term in sums if rank in term), None)
+        senders = [sender_of(own_term, receiver) for receiver in range(size)] if own_term else []
+        self.on_node = _Transfer(
+            sent=[senders.count(other) for other in range(size)],
+            received=[senders.count(rank) if other in senders else 0 for other in range(size)],
+        )
+        self.rows_by_sender = _indices(sorted(range(len(senders)), key=senders.__getitem__), on)
+        self.ranks_in_term = len(own_term or ())
 
-    def _replace_reduce_scatters(self) -> None:
-        taken: set[Tensor] = set()
-        # The blocks come first, because the root owns only the parameters that no block has.
-        for unit in reversed(self._units):
-            assert isinstance(unit, nn.Module)
-            own = [p for p in unit.parameters() if p.requires_grad and p not in taken]
-            taken.update(own)
-            ordered_sum = _OrderedSum(self._group, sum(map(_padded_shard_numel, own)))
-            unit.set_custom_reduce_scatter(ordered_sum)  # type: ignore[arg-type]
-            self._ordered_sums.append(ordered_sum)
-
-    def micro_batches(self, count: int) -> Iterator[int]:
-        """Yield the numbers of this rank's micro-batches, of `count`. Call `add` once for each."""
-        self.losses = []
-        self._count = count
-        share = self._group.share(count)
-        with self._buffers.checking():
-            for round_, number in enumerate(share):
-                senders = min(self._group.size, count - round_ * self._group.size)
-                self._is_idle = self._group.rank >= senders
-                self._begin_round(senders, is_first=round_ == 0, is_last=round_ == len(share) - 1)
-                yield number
-        self._end_rounds()
-
-    def repeat(self, numbers: Sequence[int], count: int) -> Iterator[int]:
-        """Yield `numbers`, for an audit to compute again. Call `add` once for each.
-
-        Each gets the gradient that it has in a step of `count` micro-batches. Their sum means
-        nothing, and `micro_batches` clears it.
-        """
-        buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        self._count = count
-        self._is_idle = False
-        for round_, number in enumerate(numbers):
-            self._begin_round(senders=1, is_first=round_ == 0, is_last=round_ == len(numbers) - 1)
-            yield number
-        self._end_rounds()
-        for name, before in buffers.items():  # running statistics must not count these passes
-            self._model.get_buffer(name).copy_(before)
-
-    def _end_rounds(self) -> None:
-        for ordered_sum in self._ordered_sums:
-            ordered_sum.total = None
-
-    def _begin_round(self, senders: int, is_first: bool, is_last: bool) -> None:
-        # FSDP adds each round's result to `.grad`. An ordered sum already has the earlier rounds.
-        # Any other sum is set aside, where a `zero_grad()` in the loop's body cannot clear it.
-        if not is_first and not self._ordered_sums:
-            self._set_aside = {parameter: parameter.grad for parameter in self._parameters}
-        for parameter in self._parameters:
-            parameter.grad = None
-        for ordered_sum in self._ordered_sums:
-            ordered_sum.senders = senders
-        for unit in self._units:
-            if self._config.zero == 2:  # the weights stay gathered until the step's last round
-                unit.set_reshard_after_backward(is_last, recurse=False)
-            if self._config.replicas > 1:  # the replicas add up their sums once a step
-                unit.set_requires_all_reduce(is_last, recurse=False)
-
-    def add(self, loss: Tensor, tokens: float | Tensor | None = None) -> None:
-        """Run the backward pass of one micro-batch's mean loss.
-
-        If `tokens` says how many tokens that is the mean of, the gradient of their sum is added.
-        The caller must then divide the step's gradient by the step's count of tokens.
-        """
-        for parameter, gradient in self._set_aside.items():
-            parameter.grad = gradient
-        self._set_aside = {}
-        weight = 1 / self._count if tokens is None else tokens
-        if self._is_idle:
-            weight = 0.0
-        with self._usage.checking(loss), _zero_gradient_if_masked(loss, tokens):
-            (loss * weight).backward()
-        self.losses.append(loss.detach())
+        place = {term: index for index, term in enumerate(singles + sums)}
+        self.term_order = _indices([place[term] for term in plan.terms], on)
 
 
-@contextlib.contextmanager
-def _zero_gradient_if_masked(loss: Tensor, tokens: float | Tensor | None) -> Iterator[None]:
-    """If `tokens` is 0, replace the gradient of `loss` with zeros, before it enters any sum.
-
-    A weight of zero is not enough, as the gradient of a mean of nothing may be NaN. Nor can the
-    backward pass be left out, as the other ranks need this one in its collectives.
-    """
-    with contextlib.ExitStack() as hooks:
-        # To read a tensor would make the host wait for the GPU, so the GPU makes that choice.
-        if isinstance(tokens, Tensor) or tokens == 0:
-            is_masked = tokens == 0
-
-            def replace(gradient: Tensor | None) -> Tensor | None:
-                if gradient is None:
-                    return None
-                if isinstance(is_masked, Tensor):
-                    return gradient.masked_fill(is_masked, 0.0)
-                return torch.zeros_like(gradient)
-
-            for leaf in model_checks.leaves_of(loss):  # the whole weights that FSDP has gathered
-                hooks.enter_context(leaf.register_hook(replace))
-        yield
+_routes = functools.lru_cache(maxsize=64)(_Routes)
 
 
-def _padded_shard_numel(parameter: Tensor) -> int:
-    """The length of a parameter's shard in FSDP's messages, which is the same on every rank."""
-    assert isinstance(parameter, DTensor)
-    rows = -(-parameter.size(0) // parameter.device_mesh.size())
-    return rows * parameter.shape[1:].numel()
+def _delivery(terms: Sequence[range], rank: int, size: int) -> _Transfer:
+    """The all-to-all that gives every rank one row of each of `terms`."""
+    own_term = next((term for term in terms if rank in term), None)
+    sent = [0] * size
+    if own_term:
+        sent = [int(sender_of(own_term, receiver) == rank) for receiver in range(size)]
+    senders = {sender_of(term, rank) for term in terms}
+    return _Transfer(sent, received=[int(other in senders) for other in range(size)])
+
+
+def _indices(values: Sequence[int], on: torch.device) -> Tensor:
+    return device.to_device(torch.tensor(values, dtype=torch.int64), on)

@@ -6,7 +6,7 @@ rows are as wide as the widest so far, and each begins with a hash of its names 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import xxhash
@@ -37,7 +37,11 @@ class ResultExchange:
         self._room = 2  # the values that a row can hold: at first, a loss and a count of tokens
 
     def exchange(
-        self, computed: Mapping[int, Results], count: int, *votes: bool
+        self,
+        computed: Mapping[int, Results],
+        count: int,
+        *votes: bool,
+        counts: Sequence[Tensor] = (),
     ) -> tuple[dict[str, Tensor], list[bool]]:
         """Return each result of all `count` batches, and the outcome of the votes.
 
@@ -48,10 +52,11 @@ class ResultExchange:
                 Those that are another rank's, as on an idle rank or in an audit, are left out.
             count: The number of batches on all ranks together.
             votes: Each comes back true if it is true on any rank.
+            counts: Further tensors for `Group.add_counts`, which travel in the same message.
         """
         group = self._group
         own = {number: computed[number] for number in range(group.rank, count, group.size)}
-        table, outcomes = group.exchange_rows(self._rows(own), count, *votes)
+        table, outcomes = group.exchange_rows(self._rows(own), count, *votes, counts=counts)
         hashes, lengths = table[:, :_HEADER].long().T.tolist()
         if len(set(hashes)) > 1:
             other = next(number for number in range(count) if hashes[number] != hashes[0])

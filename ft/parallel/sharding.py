@@ -39,6 +39,8 @@ class ParallelConfig:
         loss: `fused` compiles a GPT's head and loss together, and `plain` does not. `auto` is
             `fused` on a GPU. In a loop of your own, the loss is yours and this has no effect.
         transport: `auto`, or `gloo` to keep CPU ranks on one machine from using shared memory.
+        sum_group: The ordered sum adds each run of so many micro-batches, and then the runs. With
+            the number of ranks on a node, each node sends one sum in place of all its gradients.
     """
 
     zero: int = 3
@@ -50,6 +52,7 @@ class ParallelConfig:
     activation_checkpointing: bool | str = "auto"
     loss: str = "auto"
     transport: str = "auto"
+    sum_group: int = 1
 
     def compiles_blocks(self, on: torch.device) -> bool:
         return device.is_gpu(on) if self.compile == "auto" else bool(self.compile)

@@ -24,7 +24,7 @@ from torch.nn import Module
 from ft.checkpoint.format.state import Parts, State
 from ft.checkpoint.rollback_target import rollback_target
 from ft.errors import Fatal
-from ft.parallel.ordered_reduce import Gradients
+from ft.parallel.gradients import Gradients
 from ft.parallel.sharding import local_rows
 from ft.parallel.tensor_hash import TensorHash
 from ft.records import jsonl

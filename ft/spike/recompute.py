@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ft.parallel.group import Group
 from ft.parallel.model_checks import leaves_of
-from ft.parallel.ordered_reduce import Gradients
+from ft.parallel.gradients import Gradients
 from ft.parallel.tensor_hash import TensorHash
 
 

@@ -9,7 +9,8 @@ import contextlib
 import statistics
 from collections.abc import Iterator, Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ft.parallel import device
 from ft.parallel.group import Group
@@ -58,22 +59,32 @@ class Stragglers:
         self._in_step = self._group.size > 1
         self._resume()
 
-    def end_step(self, step: int) -> None:
-        """Every rank must call this. On a GPU it waits for the work that was timed."""
+    def end_step(self) -> Tensor:
+        """Return times to add over the ranks, and then to pass to `compare`.
+
+        At the end of a window there is a place for each rank, and this rank's has its nanoseconds.
+        At other steps there are none. On a GPU this waits for the work that was timed.
+        """
         self.pause()
-        if not self._in_step:
-            return
-        self._in_step = False
-        self._seconds.append(self._stopwatch.lap())
-        if len(self._seconds) == WINDOW:
-            self._compare(step)
+        if self._in_step:
+            self._in_step = False
+            self._seconds.append(self._stopwatch.lap())
+        if len(self._seconds) < WINDOW:
+            return torch.zeros(0, dtype=torch.int64)
+        times = torch.zeros(self._group.size, dtype=torch.int64)
+        times[self._group.rank] = round(statistics.median(self._seconds) * 1e9)
+        self._seconds = []
+        return times
 
     @contextlib.contextmanager
     def timing(self, step: int) -> Iterator[None]:
-        """`begin_step` and `end_step`, as a context around a step's micro-batches."""
+        """`begin_step`, `end_step` and `compare`, as a context around a step's micro-batches."""
         self.begin_step()
         yield
-        self.end_step(step)
+        times = self.end_step()
+        if len(times):
+            self._group.add_counts([times])
+        self.compare(step, times)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -90,9 +101,11 @@ class Stragglers:
         if self._in_step:
             self._stopwatch.resume()
 
-    def _compare(self, step: int) -> None:
-        seconds = self._group.gather(statistics.median(self._seconds))
-        self._seconds = []
+    def compare(self, step: int, times: Tensor) -> None:
+        """Log this rank if it has become a straggler. `times` is the sum of every `end_step`."""
+        if len(times) == 0:
+            return
+        seconds = [nanoseconds / 1e9 for nanoseconds in times.tolist()]
         slow = slow_ranks(seconds, self._config.straggler_ratio)
         self._slow_windows = {rank: self._slow_windows.get(rank, 0) + 1 for rank in slow}
         rank = self._group.rank

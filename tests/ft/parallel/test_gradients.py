@@ -12,7 +12,7 @@ from torch import nn
 import ft
 import gpt
 from ft.parallel import device
-from ft.parallel.grad_norm import global_norm
+from ft.parallel.grad_norm import Squares
 from ft.parallel.group import STORE_FILE
 
 pytestmark = pytest.mark.job
@@ -283,6 +283,12 @@ def norm_cases():
     yield [torch.randn(n, generator=rng) / n for n in (3, 2**20 + 1, 2**19, 2**19, 5)]
     for special in math.nan, -math.inf:
         yield [torch.ones(3), torch.tensor([1.0, 2.0, special])]
+
+
+def global_norm(shards, whole_numels, group):
+    squares = Squares(shards, whole_numels, group)
+    group.add_counts([squares.sums])
+    return squares.norm()
 
 
 def norms(group):

@@ -1,0 +1,218 @@
+"""The two-level sum: its plan, its fold, and its bits on real ranks laid out in every way."""
+
+import dataclasses
+import functools
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import on_ranks
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import ft
+from ft.parallel import fold
+from ft.parallel.sum_plan import bytes_between_nodes, plan_round
+
+# The plan
+
+
+def add(left, right):
+    """An addition that keeps its brackets."""
+    return right if left is None else (left, right)
+
+
+def total(values):
+    return functools.reduce(add, values, None)
+
+
+def sum_by_plan(nodes, count, sum_group):
+    finished = None
+    open_run = None
+    for first in range(0, count, len(nodes)):
+        plan = plan_round(nodes, first, count, sum_group)
+        assert all(len({nodes[rank] for rank in term}) == 1 for term in plan.terms)
+        terms = iter(total(first + rank for rank in term) for term in plan.terms)
+        for index, length in enumerate(plan.terms_per_run, start=1):
+            for _ in range(length):
+                open_run = add(open_run, next(terms))
+            if index < len(plan.terms_per_run) or not plan.ends_inside_a_run:
+                finished = add(finished, open_run)
+                open_run = None
+    assert open_run is None
+    return finished
+
+
+def test_every_layout_has_the_same_brackets():
+    rng = random.Random(0)
+    for _ in range(2000):
+        nodes = tuple(n for n in range(rng.randint(1, 4)) for _ in range(rng.randint(1, 8)))
+        count = rng.randint(1, 40)
+        sum_group = rng.randint(1, 12)
+        numbers = range(count)
+        expected = total(total(numbers[n : n + sum_group]) for n in numbers[::sum_group])
+        assert sum_by_plan(nodes, count, sum_group) == expected
+
+
+def test_a_node_adds_the_start_of_a_run_that_a_resize_has_cut():
+    plan = plan_round((0, 0, 0, 1, 1, 1), first=0, count=12, sum_group=4)
+    assert plan.terms == (range(3), range(3, 4), range(4, 6))
+    assert plan.terms_per_run == (2, 1)
+    assert plan.ends_inside_a_run
+
+
+def test_the_bytes_between_two_nodes_of_four():
+    nodes = (0, 0, 0, 0, 1, 1, 1, 1)
+    assert bytes_between_nodes(nodes, 8, sum_group=1) == 16
+    assert bytes_between_nodes(nodes, 8, sum_group=4) == 4
+    assert bytes_between_nodes(nodes, 8, sum_group=1, itemsize=2) == 8
+    assert bytes_between_nodes(nodes, 8, sum_group=4, itemsize=2) == 4
+    assert bytes_between_nodes((0, 0), 8, sum_group=1) == 0
+
+
+# The fold
+
+
+def test_the_kernel_for_a_gpu_gives_the_loops_bytes():
+    generator = torch.Generator().manual_seed(0)
+    for lengths in (1,), (2,), (1, 3, 1), (8, 8, 5), (512,):
+        rows = torch.randn(sum(lengths), 33, generator=generator).mul(4).exp()
+        rows[:, 0] = -0.0
+        rows[:, 1] = 1e-45
+        in_a_loop = fold.add_in_a_loop(rows, lengths).view(torch.int32)
+        assert torch.equal(fold.add_in_one_kernel(rows, lengths).view(torch.int32), in_a_loop)
+
+
+def test_a_kernel_that_adds_in_another_order_is_refused(monkeypatch):
+    check = fold.check_order.__wrapped__
+    check(torch.device("cpu"))
+    add_in_order = fold.add_in_a_loop
+
+    def backwards(rows, lengths):
+        return add_in_order(rows.flip(0), lengths[::-1]).flip(0)
+
+    monkeypatch.setattr(fold, "add_in_one_kernel", backwards)
+    with pytest.raises(ft.Fatal, match="does not add rows in their order"):
+        check(torch.device("cpu"))
+
+
+# On real ranks
+
+COUNT = 11
+SETTINGS = [(g, precision) for g in (1, 2, 3, 4, 8, 20) for precision in ("fp32", "bf16")]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(7, 13), nn.Linear(13, 2)])
+
+    def forward(self, x):
+        return self.layers[1](self.layers[0](x).tanh()).float().square().mean()
+
+
+def batch(number):
+    return torch.randn(3, 7, generator=torch.Generator().manual_seed(number)) * 2.0**number
+
+
+def in_bytes(gradients):
+    return [gradient.numpy().tobytes().hex() for gradient in gradients]
+
+
+def by_definition(sum_group, precision):
+    """The sum in plain PyTorch."""
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    model = Model().to(dtype)
+    losses = [model(batch(number).to(dtype)) * (1 / COUNT) for number in range(COUNT)]
+    each = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
+    sums = []
+    for gradients in zip(*each, strict=True):
+        runs = [gradients[n : n + sum_group] for n in range(0, COUNT, sum_group)]
+        of_runs = [functools.reduce(torch.add, [g.float() for g in run]) for run in runs]
+        sums.append(functools.reduce(torch.add, of_runs))
+    return in_bytes(sums)
+
+
+def summed(group, sum_group, precision, prepare=lambda model: None):
+    torch.manual_seed(0)
+    model = Model()
+    prepare(model)
+    config = ft.ParallelConfig(min_unit_mb=0, sum_group=sum_group, precision=precision)
+    ft.shard(model, model.layers[:1], config, group)
+    gradients = ft.Gradients(model, config, group)
+    for _ in range(2):  # nothing of the first step may stay behind
+        for number in gradients.micro_batches(COUNT):
+            model.zero_grad()
+            gradients.add(model(batch(number)))
+    return in_bytes(parameter.grad.full_tensor() for parameter in model.parameters())
+
+
+def sums_in_layouts(group, layouts):
+    groups = [dataclasses.replace(group, nodes=tuple(nodes)) for nodes in layouts]
+    return [[summed(laid_out, *setting) for setting in SETTINGS] for laid_out in groups]
+
+
+@pytest.mark.job
+@pytest.mark.parametrize(
+    ("layouts", "transport"),
+    [
+        ([(0,)], "gloo"),
+        ([(0, 0, 0)], "auto"),
+        ([(0, 0, 1, 1), (0, 0, 0, 0)], "gloo"),
+        ([(0, 0, 0, 1, 1), (0, 1, 1, 1, 1)], "gloo"),
+    ],
+)
+def test_every_layout_gives_the_bytes_of_the_definition(layouts, transport):
+    expected = [by_definition(*setting) for setting in SETTINGS]
+    assert len({tuple(sums) for sums in expected[::2]}) > 3  # the order shows in the bits
+    found = on_ranks(len(layouts[0]), sums_in_layouts, layouts, transport=transport)[0]
+    assert found == [expected] * len(layouts)
+
+
+def bytes_to_other_nodes(group, sum_group, precision):
+    sent = 0
+    all_to_all = dist.all_to_all_single
+
+    def counting(received, rows, rows_from, rows_to):
+        nonlocal sent
+        for rank, count in enumerate(rows_to):
+            if group.nodes[rank] != group.nodes[group.rank]:
+                sent += count * rows.size(1) * rows.itemsize
+        all_to_all(received, rows, rows_from, rows_to)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_to_all_single", counting)
+        summed(group, sum_group, precision)
+    return sent
+
+
+def traffic(group):
+    group = dataclasses.replace(group, nodes=(0, 0, 1, 1))
+    return [bytes_to_other_nodes(group, *setting) for setting in SETTINGS]
+
+
+@pytest.mark.job
+def test_the_ranks_send_what_the_plan_counts():
+    padded_parameters = 16 * 7 + 16 + 4 * 13 + 4
+    sent = [sum(of_ranks) for of_ranks in zip(*on_ranks(4, traffic), strict=True)]
+    expected = [
+        bytes_between_nodes((0, 0, 1, 1), COUNT, sum_group, 2 if precision == "bf16" else 4)
+        for sum_group, precision in SETTINGS
+    ]
+    assert sent == [2 * padded_parameters * each for each in expected]
+    assert sent[1] == sent[0] / 2  # in bf16
+
+
+def with_a_layer_in_fp32(group):
+    def keep_in_fp32(model):
+        policy = MixedPrecisionPolicy(param_dtype=torch.float32)
+        fully_shard(model.layers[1], mesh=group.mesh(1), mp_policy=policy)
+
+    return summed(group, 1, "bf16", keep_in_fp32)
+
+
+@pytest.mark.job
+def test_a_gradient_that_is_born_in_fp32_is_not_rounded_on_its_way():
+    assert on_ranks(2, with_a_layer_in_fp32)[0] == on_ranks(1, with_a_layer_in_fp32)[0]
