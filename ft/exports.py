@@ -16,8 +16,8 @@ from ft.launcher.stop import StopRequest
 from ft.optim.optimizer import Optimizer
 from ft.optim.schedule import OptimConfig, learning_rate
 from ft.parallel.elastic import ElasticConfig
-from ft.parallel.group import Group
 from ft.parallel.gradients import Gradients
+from ft.parallel.group import Group
 from ft.parallel.rng import seed_all
 from ft.parallel.sharding import ParallelConfig, inference, initialise, shard
 from ft.records.generations import Generation

@@ -42,7 +42,7 @@ def add_in_a_loop(rows: Tensor, lengths: tuple[int, ...], out: Tensor | None = N
 
 
 def add_in_one_kernel(rows: Tensor, lengths: tuple[int, ...]) -> Tensor:
-    """For a matrix, `segment_reduce` gives each column a thread that goes down its rows in order."""
+    """`segment_reduce` gives each column of a matrix a thread, which goes down the rows."""
     offsets = _offsets(lengths, rows.device)
     # Minus zero is the one value that changes no other: 0.0 + -0.0 would lose a sign.
     # `unsafe` leaves out a check of the offsets, for which the host would wait for the GPU.

@@ -92,7 +92,7 @@ class OrderedSum(Collective):
         return torch.cat([rows.float() for rows in received]).index_select(0, routes.term_order)
 
     def _add_on_node(self, shards: Tensor, routes: "_Routes") -> Tensor:
-        """Return the sum of this rank's term, with a row for each rank that this one sends it to."""
+        """Add up this rank's term. Returns a row for each rank that gets the sum from this one."""
         ours = shards.to(self.gradient_dtype).index_select(0, routes.rows_by_sender)
         received = routes.on_node.all_to_all(ours).float()
         if len(received) == 0:

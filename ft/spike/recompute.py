@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ft.parallel.gradients import Gradients
 from ft.parallel.group import Group
 from ft.parallel.model_checks import leaves_of
-from ft.parallel.gradients import Gradients
 from ft.parallel.tensor_hash import TensorHash
 
 
