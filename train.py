@@ -22,6 +22,20 @@ from ftgpt import command_line, corpora, data_plan, init_from, startup
 CODE = ft.Code(__file__, "configs", "data", "ft", "ftgpt", "gpt")
 
 
+def build_model(session: ft.Session | ft.Standby, cfg: Config, corpus: corpora.Data) -> gpt.Model:
+    with torch.device("meta"):  # with no memory yet, so that no rank holds the whole model
+        model = cfg.model.build(corpus.vocab_size)
+    if cfg.model.document_mask:
+        model.set_end_of_text(corpus.tokenizer().end_of_text)
+    if cfg.parallel.fuses_loss(session.group.device):
+        model.fuse_loss(device.compile_repeatably)
+
+    per_token = model.activations_per_token() + model.loss_activations_per_token(corpus.vocab_size)
+    activations = per_token * cfg.train.micro_batch * cfg.model.block_size
+    session.shard(model, model.blocks(), model.init_tensor, activations)
+    return model
+
+
 class Trainer:
     """One rank's model, optimizer and data, restored from the newest checkpoint."""
 
@@ -32,7 +46,9 @@ class Trainer:
         self.session = session
         self.corpus = corpus
 
-        self.model = self.build_model()
+        self.model = build_model(session, cfg, corpus)
+        if cfg.run.init_from and session.step == 0:
+            init_from.load(self.model, session.run.environment()["init_from"], session.group)
         self.optimizer = ft.Optimizer(self.model, cfg.optim, self.model.blocks())
         self.stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
         self.stream.noise = session.decision_log.ranges("noise")  # an injected bad_batch, if any
@@ -50,22 +66,6 @@ class Trainer:
         )
         self.last_step = self.batches.last_step(session.step, self.stream.taken)
         data_plan.apply(self.stream, cfg, session, self.batches)
-
-    def build_model(self) -> gpt.Model:
-        cfg, session, vocab_size = self.cfg, self.session, self.corpus.vocab_size
-        with torch.device("meta"):  # with no memory yet, so that no rank holds the whole model
-            model = cfg.model.build(vocab_size)
-        if cfg.model.document_mask:
-            model.set_end_of_text(self.corpus.tokenizer().end_of_text)
-        if cfg.parallel.fuses_loss(session.group.device):
-            model.fuse_loss(device.compile_repeatably)
-
-        per_token = model.activations_per_token() + model.loss_activations_per_token(vocab_size)
-        activations = per_token * cfg.train.micro_batch * cfg.model.block_size
-        session.shard(model, model.blocks(), model.init_tensor, activations)
-        if cfg.run.init_from and session.step == 0:
-            init_from.load(model, session.run.environment()["init_from"], session.group)
-        return model
 
     def loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch
@@ -139,6 +139,16 @@ def train(session: ft.Session, cfg: Config, corpus: corpora.Data) -> ft.Exit:
         with session.finishing():
             trainer.log_sample()
     return session.finish()
+
+
+def warm_up(standby: ft.Standby, cfg: Config, corpus: corpora.Data) -> None:
+    """Runs in each standby before it is needed, so that the first step need not compile."""
+    model = build_model(standby, cfg, corpus)  # `standby.shard` keeps only two of the blocks
+    optimizer = ft.Optimizer(model, cfg.optim, model.blocks())
+    stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
+    inputs, targets = stream.batch(0, cfg.train.micro_batch)
+    model(standby.to_device(inputs), standby.to_device(targets)).backward()
+    optimizer.step(cfg.optim.lr, optimizer.grad_norm())
 
 
 def main() -> int:

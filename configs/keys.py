@@ -40,7 +40,7 @@ _OPERATIONAL = {
     "eval": "every sequences sample_tokens",
     "parallel": "zero transport",
     "launch": "nproc nnodes node addr endpoint last_call timeout max_restarts max_node_failures "
-    "time_limit grace",
+    "time_limit grace standby",
     "watchdog": "timeout first_timeout straggler_ratio evict",
     # A rollback that these lead to is recorded as a decision of its own.
     "spike": "enabled rewind skip_ahead max_attempts sigmas rise patience skip",

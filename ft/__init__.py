@@ -5,6 +5,7 @@ parts that a session is made of.
 
 entry, session  from a function to running ranks, and what the function calls
 step            what it calls within a step; step_means has the step's loss and metrics
+standby         what a waiting worker runs, so that a restart need not compile
 parallel        the same bits on any number of ranks
 optim           AdamW, Muon, the schedule, and the state of stock optimizers
 checkpoint      saving to RAM, a peer and storage, and restoring

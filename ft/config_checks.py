@@ -79,6 +79,7 @@ RULES = {
     "launch.last_call": _SECONDS,
     "launch.max_node_failures": POSITIVE,
     "launch.time_limit": Rule("a number of seconds", POSITIVE.holds),
+    "launch.standby": one_of("auto", True, False),
     "watchdog.timeout": Rule(
         f"auto, or {_SECONDS.wanted}",
         lambda value: value == "auto" or (not isinstance(value, str) and _SECONDS.holds(value)),

@@ -7,6 +7,7 @@ ours: each process is a rank, and rank 0 also looks after the folder.
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import math
@@ -20,7 +21,7 @@ from typing import Any
 import psutil
 import torch
 
-from ft import console, launcher, streams
+from ft import console, launcher, standby, streams
 from ft.checkpoint import CheckpointConfig
 from ft.checkpoint.tiers.memory import Memory
 from ft.errors import Exit, Fatal, InputError
@@ -34,6 +35,7 @@ from ft.records.wandb_mirror import WandbConfig
 from ft.run_spec import GROUPS, RunSpec
 from ft.session import Session
 from ft.spike import AuditConfig, SpikeConfig
+from ft.standby import Standby
 from ft.testing.inject import Fault
 from ft.watchdog import WatchdogConfig, watching_myself
 
@@ -58,6 +60,7 @@ def run(
     checkpoint: CheckpointConfig | None = None,
     wandb: WandbConfig | None = None,
     inject: Sequence[Fault] = (),
+    warm_up: Callable[[Standby], object] | None = None,
 ) -> int:
     """Call `train(session)` on every rank until the run ends, and return the exit status.
 
@@ -82,6 +85,8 @@ def run(
         checkpoint: Where and how often to save.
         wandb: Where to mirror the metrics.
         inject: Faults to inject, for tests.
+        warm_up: What a standby runs before it is needed, so that a restart need not compile. See
+            `Standby`. Without it, a standby only claims its device and loads the compiler.
     """
     spec = RunSpec(
         train=train,
@@ -99,6 +104,7 @@ def run(
         checkpoint=checkpoint or CheckpointConfig(),
         wandb=wandb or WandbConfig(),
         inject=list(inject),
+        warm_up=warm_up or standby.load_compiler,
     )
 
     def check_and_start() -> Exit:
@@ -216,6 +222,7 @@ def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:
         watchdog=spec.watchdog,
         workload=spec.workload(processor(spec.device)),
         deadline=deadline,
+        warm_up=functools.partial(standby.warm_up, spec) if spec.wants_standbys() else None,
     )
     # Ranks free their own node's RAM, but this node may not have been in the last group.
     with contextlib.suppress(OSError, InputError):  # the run folder may be out of reach by now
@@ -255,6 +262,8 @@ def _largest_world_size(spec: RunSpec) -> int:
     if launcher.torchrun_rank() is not None:
         if most_nodes > 1:
             raise InputError("launch.nnodes is for ftgpt's own launcher; give torchrun --nnodes")
+        if spec.launch.standby is True:
+            raise InputError("torchrun keeps no standbys; set launch.standby=false")
         return int(os.environ["WORLD_SIZE"])
     nproc = ranks(spec.device, spec.launch.nproc)
     for nodes in range(least_nodes, most_nodes + 1):

@@ -26,6 +26,7 @@ from ft.records.run_dir import RunDir
 from ft.records.wandb_mirror import WandbConfig
 from ft.session import Session
 from ft.spike import AuditConfig, Guard, SpikeConfig
+from ft.standby import Standby
 from ft.step import Step
 from ft.testing.inject import Fault, Injector
 from ft.watchdog import Stragglers, WatchdogConfig
@@ -54,6 +55,7 @@ __all__ = [
     "RunDir",
     "Session",
     "SpikeConfig",
+    "Standby",
     "Step",
     "StopRequest",
     "Stragglers",

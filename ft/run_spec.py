@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 import xxhash
 
 from ft import config_checks
@@ -24,6 +25,7 @@ from ft.records.run_dir import RunDir
 from ft.records.settings import flatten
 from ft.records.wandb_mirror import WandbConfig
 from ft.spike import AuditConfig, SpikeConfig
+from ft.standby import Standby, load_compiler
 from ft.testing.inject import Fault
 from ft.watchdog import WatchdogConfig
 
@@ -70,6 +72,7 @@ class RunSpec:
     inject: list[Fault]
     settings: Settings = field(default_factory=dict)
     elastic: ElasticConfig = field(default_factory=ElasticConfig)
+    warm_up: Callable[[Standby], object] = load_compiler
 
     # What the settings are
 
@@ -121,10 +124,11 @@ class RunSpec:
 
     def problems(self) -> Iterator[str]:
         """Yield a message for each setting that cannot be used. Stop reading at the first."""
-        try:
-            pickle.dumps(self.train)  # this is how the workers get it
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            yield f"the training function must be defined at the top level of a module: {error}"
+        for name, function in ("training", self.train), ("warm-up", self.warm_up):
+            try:
+                pickle.dumps(function)  # this is how the workers get it
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                yield f"the {name} function must be defined at the top level of a module: {error}"
         for name, value in ("seed", self.seed), ("threads", self.threads):
             if type(value) is not int:
                 yield f"{name} must be of type int, not {value!r}"
@@ -189,6 +193,16 @@ class RunSpec:
 
     def call_train(self, session: "Session") -> None:
         self.train(session)
+
+    # In each standby
+
+    def wants_standbys(self) -> bool:
+        if self.launch.standby == "auto":
+            return self.parallel.compiles(torch.device(resolve(self.device)))
+        return bool(self.launch.standby)
+
+    def call_warm_up(self, standby: Standby) -> None:
+        self.warm_up(standby)
 
 
 def _survives_json(value: Any) -> bool:

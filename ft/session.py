@@ -34,7 +34,7 @@ from ft.checkpoint.staging import NotFiniteError
 from ft.errors import Exit, InputError
 from ft.launcher import torchrun_rank
 from ft.optim.stock import StockOptimizers
-from ft.parallel import device, model_checks, sharding
+from ft.parallel import compile_cache, device, model_checks, sharding
 from ft.parallel.cursor import Cursor, DataStream
 from ft.parallel.gradients import Gradients
 from ft.parallel.results import ResultExchange
@@ -48,6 +48,8 @@ from ft.watchdog import Stragglers, heartbeat
 
 if TYPE_CHECKING:
     from ft.rank import Rank
+
+_STEPS_TO_SETTLE = 2  # the second step is the first whose passes run beside the optimizer's state
 
 
 class Session:
@@ -241,11 +243,15 @@ class Session:
         self._last_step = last
         self._metrics = StepMetrics(self.group, self._stream, last, flops_per_token)
 
+        compile_cache.drop_if_settings_changed()
         self._audit.begin(self.step, last)
         parts = self._step_parts()
         numbers = self._step_numbers(last)
         for number in numbers:
             self._order.advance(Call.NEXT_STEP, then=Call.MICRO_BATCHES)
+            if number == numbers.start + _STEPS_TO_SETTLE:
+                heartbeat.current.leaves_room = device.has_room_for_standby(self.group.device)
+                heartbeat.current.is_settled = True
             self._begin_step(number, is_first=number == numbers.start)
             yield Step(parts, number)
         self._order.advance(Call.NEXT_STEP, then=Call.FINISH)

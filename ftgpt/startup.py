@@ -130,6 +130,13 @@ class GptRunSpec(RunSpec):
             )
         return rank.open_session(found)
 
+    def call_warm_up(self, standby: ft.Standby) -> None:
+        """Call the training script's `warm_up`, if it has one."""
+        if warm_up := getattr(sys.modules[self.train.__module__], "warm_up", None):
+            warm_up(standby, self.cfg, self.corpus)
+        else:
+            super().call_warm_up(standby)
+
     def call_train(self, session: ft.Session) -> None:
         # A restart would read the same files again, so a problem with them ends the launch.
         try:

@@ -31,6 +31,8 @@ from ft.launcher.coordinator import Coordinator, LaunchEnded
 from ft.launcher.last_resort import exit_if_stuck
 from ft.launcher.local import child, out_of_memory, worker
 from ft.launcher.local.single_node import SingleNode, SingleNodeRendezvous
+from ft.launcher.local.standbys import Standbys
+from ft.launcher.local.worker_process import WorkerTask
 from ft.launcher.local.workers import LocalWorkers
 from ft.launcher.outage import OutageWaiter
 from ft.launcher.progress import Progress
@@ -57,6 +59,7 @@ def launch(
     watchdog: WatchdogConfig | None = None,
     workload: str = "",
     deadline: float = math.inf,
+    warm_up: Callable[[], None] | None = None,
 ) -> Exit:
     """Run `work(*args)` on `nproc` ranks, and restart them all whenever one fails or hangs.
 
@@ -71,6 +74,7 @@ def launch(
         watchdog: When a rank counts as hung or slow.
         workload: Identifies the settings. Timeouts learned under another workload are ignored.
         deadline: When this node asks to stop, in Unix seconds.
+        warm_up: If given, standbys run this, and then wait to become workers. `ft.run` gives one.
 
     Returns:
         `Exit.FINISHED`, or `Exit.STOPPED` if the run can be resumed.
@@ -101,7 +105,10 @@ def launch(
             stack.callback(coordinator.close)
             stop = stack.enter_context(contextlib.closing(StopRequest(deadline)))
             stack.enter_context(exit_if_stuck(deadline, config.grace))
-            agent = _Agent(spec, config, run, coordinator, watchdog, workload, stop, interface)
+            agent = _Agent(
+                spec, config, run, coordinator, watchdog, workload, stop, interface, warm_up
+            )
+            stack.callback(agent.standbys.close)
             stack.callback(backlog.flush)
             agent.run()
     except LaunchEnded as ended:
@@ -126,6 +133,7 @@ class _Agent(SimpleElasticAgent):
         workload: str,
         stop: StopRequest,
         interface: str,
+        warm_up: Callable[[], None] | None,
     ) -> None:
         super().__init__(spec)
         self._config = config
@@ -141,6 +149,10 @@ class _Agent(SimpleElasticAgent):
         self._workers: LocalWorkers | None = None  # None between two groups
         self._stalls: list[Stall] = []  # what the heartbeat monitor found at its last look
         self._leaving_since: float | None = None
+        assert callable(spec.entrypoint)
+        self._task = WorkerTask(self._outages.check, spec.entrypoint, spec.args)
+        node, nproc = coordinator.me.name, spec.local_world_size
+        self.standbys = Standbys(run, node, nproc, warm_up, self._task, watchdog.first_timeout)
 
     def _invoke_run(self, role: str = "") -> NoReturn:
         """The restart loop. Any step of it may end the launch by raising `LaunchEnded`.
@@ -182,7 +194,7 @@ class _Agent(SimpleElasticAgent):
             self._outages.wait_for_folder(self._wait, self._outage)
             self._outage = None
             try:
-                formed = self._coordinator.form_group(assign_ranks, self._wait)
+                formed = self._coordinator.form_group(assign_ranks, self._wait_for_group)
             except OSError as error:
                 self._outage = self._outages.check.problem(error)
                 if not self._outage:
@@ -194,7 +206,6 @@ class _Agent(SimpleElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         """Start a process for each of this node's ranks. Returns their ids, by local rank."""
         spec = worker_group.spec
-        assert callable(spec.entrypoint)
         environments = {
             member.global_rank: {
                 "RANK": str(member.global_rank),
@@ -208,14 +219,9 @@ class _Agent(SimpleElasticAgent):
         }
         self._started_to_save = self._is_leaving() or self._coordinator.save_only
         order = Order.STOP if self._started_to_save else Order.NONE
+        standbys = self.standbys.hand_over()
         workers = LocalWorkers(
-            self._run,
-            self._outages.check,
-            environments,
-            spec.entrypoint,
-            spec.args,
-            order,
-            lambda: self._wait(0),
+            self._run, environments, self._task, standbys, order, lambda: self._wait(0)
         )
         self._workers = workers
         with contextlib.suppress(OSError):
@@ -239,13 +245,16 @@ class _Agent(SimpleElasticAgent):
             workers.order(Order.STOP)
         elif self._coordinator.wants_regroup():
             workers.order(Order.REGROUP)
-        has_ended = (
-            workers.have_ended()
-            or self._stalls
-            or self._is_slow_to_stop(workers)
-            or self._coordinator.ended_elsewhere()
-        )
-        return RunResult(WorkerState.STOPPED if has_ended else WorkerState.HEALTHY)
+        if self._has_ended(workers) or self._stalls or self._is_slow_to_stop(workers):
+            return RunResult(WorkerState.STOPPED)
+        if self.standbys.is_due and workers.are_training():
+            self.standbys.start(
+                workers.leave_room_for_standbys(),
+                workers.private_bytes(),
+                gives_up=lambda: self._wait(0) or self._has_ended(workers),
+            )
+        self.standbys.watch()
+        return RunResult(WorkerState.HEALTHY)
 
     def _attribute_failure(self) -> RestartPlan:
         """Agree with the other nodes on why the group ended, and on what happens next."""
@@ -256,6 +265,7 @@ class _Agent(SimpleElasticAgent):
         if self._progress.has_finished(fresh=True):
             return RestartPlan(status=Exit.FINISHED)
         self._progress.record_step(workers.last_step())
+        self.standbys.turn_off_if_suspected(workers.results())
         # Look now: with several nodes, the report may be made only when the folder is back.
         self._outage = self._outages.check.problem()
         plan = self._coordinator.attribute_failure(lambda: self._make_report(workers), self._wait)
@@ -320,6 +330,16 @@ class _Agent(SimpleElasticAgent):
             with contextlib.suppress(OSError):  # then the event names the rank's own log
                 event["log"] = str(stack_file(folder, event["rank"]))
         return event
+
+    def _has_ended(self, workers: LocalWorkers) -> bool:
+        return workers.have_ended() or self._coordinator.ended_elsewhere()
+
+    def _wait_for_group(self) -> bool:
+        """Like `_wait`. A spare node warms its standbys up meanwhile."""
+        if self.standbys.is_due and self._coordinator.is_spare():
+            self.standbys.start(device_has_room=True, host_bytes=0, gives_up=self._wait)
+        self.standbys.watch()
+        return self._wait()
 
     def _wait(self, seconds: float = _POLL_S) -> bool:
         """Wait for a moment, and return whether this node is leaving.

@@ -22,6 +22,8 @@ class LaunchConfig:
             nodes are enough.
         time_limit: This node asks to stop after this long.
         grace: How long a job that is stopping gets to save.
+        standby: Whether to keep a warmed-up process waiting for each rank of this node, where there
+            is room for it. `auto` does if the model is compiled.
     """
 
     nproc: int | None = None
@@ -35,6 +37,7 @@ class LaunchConfig:
     max_node_failures: int = 3
     time_limit: float | None = None
     grace: float = 60.0
+    standby: bool | str = "auto"
 
     def node_range(self) -> tuple[int, int]:
         """The smallest and the largest number of nodes."""

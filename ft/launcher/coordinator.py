@@ -52,6 +52,9 @@ class Coordinator(Protocol):
     save_only: bool  # the current group only saves the newest snapshot to storage, and then stops
     poll_s: float  # how often the launcher should look at the group while it trains
 
+    def is_spare(self) -> bool:
+        """Whether this node waits outside a group that is full."""
+
     def form_group(self, assign_ranks: AssignRanks, wait: Wait) -> FormedGroup:
         """Wait until this node is a member of a new group."""
 

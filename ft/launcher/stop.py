@@ -74,6 +74,18 @@ def interrupting() -> Iterator[None]:
         _restore_handlers(previous_handlers)
 
 
+@contextlib.contextmanager
+def dying() -> Iterator[None]:
+    """Let every stop signal end this process at once, even if it started with them blocked."""
+    previous_handlers = _set_handlers(signal.SIG_DFL)
+    previous_mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+        _restore_handlers(previous_handlers)
+
+
 def _set_handlers(handler: Any) -> dict[signal.Signals, Any]:
     """Handle the stop signals with `handler`, and return the handlers that they had."""
     numbers = list(SIGNALS)

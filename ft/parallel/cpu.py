@@ -47,6 +47,11 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def release_freed_memory() -> None:
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def seconds_waiting_for_a_core() -> float:
     """How long this thread has been ready to run while other work had the cores."""
     try:

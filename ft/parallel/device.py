@@ -17,6 +17,9 @@ from ft.parallel import cpu, foreach
 
 CPU_RANKS = 2  # on a node, unless launch.nproc is set
 DEVICE_FILES = Path("/dev")
+# A standby leaves this share of a GPU free, since training may still grow, as when it evaluates.
+_RESERVED_SHARE = 0.1
+_LEAST_STANDBY_BYTES = 2 << 30  # its context and kernels take up to half of this
 
 # The makers' peak rates for dense bf16, in TFLOP/s. A longer name must come before a shorter one.
 _PEAK_TFLOPS = {
@@ -236,6 +239,41 @@ class Copier:
     def close(self) -> None:
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
+
+
+# Sharing a device with a standby
+
+
+def has_room_for_standby(device: torch.device) -> bool:
+    """Asked by a worker. The host's memory is the launcher's concern."""
+    return not is_gpu(device) or _spare_bytes(device) > _LEAST_STANDBY_BYTES
+
+
+@contextlib.contextmanager
+def leaving_room_for_training(device: torch.device) -> Iterator[None]:
+    """In this block, an allocation fails if it would take memory that training may need."""
+    if not is_gpu(device):
+        yield
+        return
+    total = torch.cuda.get_device_properties(device).total_memory
+    usual = torch.cuda.get_per_process_memory_fraction(device)
+    spare = max(_spare_bytes(device), 0) / total
+    torch.cuda.set_per_process_memory_fraction(min(spare, usual), device)
+    yield
+    torch.cuda.set_per_process_memory_fraction(usual, device)
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back the memory of the tensors that were freed, which the allocators would keep."""
+    cpu.release_freed_memory()
+    if is_gpu(device):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _spare_bytes(device: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(device)
+    return free - _RESERVED_SHARE * total
 
 
 # Measuring

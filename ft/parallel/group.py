@@ -9,6 +9,7 @@ Their values are encoded as JSON, so nothing from the network is unpickled.
 
 import json
 import os
+import resource
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ STORE_FILE = "FTGPT_STORE_FILE"  # if this variable is set, the ranks meet in th
 # Collectives never time out, because the rank that failed would be one that waits, and not the one
 # that hangs. The watchdog finds the right one.
 TIMEOUT = timedelta(days=20)
+_OPEN_FILES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,8 @@ class Group:
         """Join the process group that torchelastic's environment variables describe."""
         rank = int(os.environ["RANK"])
         size = int(os.environ["WORLD_SIZE"])
-        # To dump the flight recorder's default of 2,000 entries would delay the restart.
-        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "500")
-        # Otherwise it does not record which collectives have started, which shows a hung GPU.
-        os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
-        if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-            # One node needs only loopback. By default other machines could reach the back ends.
-            os.environ.update(interface_variables(socket.if_indextoname(1)))
+        _configure_back_ends(is_one_node=os.environ.get("LOCAL_WORLD_SIZE") == str(size))
+        allow_many_connections()
         dist.init_process_group(
             device.backend(claimed), store=_store(), rank=rank, world_size=size, timeout=TIMEOUT
         )
@@ -93,6 +90,14 @@ class Group:
         if transport == "auto" and shares_memory and hasattr(os, "memfd_create"):
             group = replace(group, shared_memory=shared_memory.connect(rank, size, group.gather))
         return group
+
+    @classmethod
+    def alone(cls, claimed: torch.device) -> "Group":
+        """Make a group of only this process, which can later `close` it and `connect` to others."""
+        _configure_back_ends(is_one_node=True)
+        # Not NCCL, which would remember that it is to use loopback.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return cls(0, 1, claimed, socket.gethostname(), nodes=(0,))
 
     def close(self) -> None:
         """Leave the process group. The device stays claimed, so the process can `connect` again."""
@@ -207,6 +212,27 @@ def interface_variables(interface: str) -> dict[str, str]:
     # Without the "=", NCCL takes the name as a prefix, and `eth1` would match `eth10` too.
     ours = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     return {name: os.environ.get(name, value) for name, value in ours.items()}
+
+
+def allow_many_connections() -> None:
+    """Raise this process's limit on open files. The usual 1,024 is too few for 500 ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _configure_back_ends(is_one_node: bool) -> None:
+    # To dump the flight recorder's default of 2,000 entries would delay the restart.
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "500")
+    # Otherwise it does not record which collectives have started, which shows a hung GPU.
+    os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
+    if is_one_node:
+        # One node needs only loopback. By default other machines could reach the back ends.
+        os.environ.update(interface_variables(socket.if_indextoname(1)))
+    else:
+        # Otherwise each gloo group connects every pair of ranks, though few pairs ever talk.
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
 
 
 def _store() -> dist.Store:

@@ -13,6 +13,8 @@ import torch
 
 from ft.parallel import shared_memory
 
+_ignored_until_ns = 0
+
 
 @dataclass
 class HangDump:
@@ -35,7 +37,7 @@ class HangDump:
         entered = shared_memory.progress.entered
         waiting_in = "window" if shared_memory.progress.waiting else None
         for record in records.values():
-            entries = [entry for entry in record.get("entries", []) if not _is_peer_tier(entry)]
+            entries = [entry for entry in record.get("entries", []) if _counts(entry)]
             last_of_each_group = {entry["pg_id"]: entry["collective_seq_id"] for entry in entries}
             entered += sum(last_of_each_group.values())
             # We look at "retired", because on gloo an entry's "state" stays "scheduled".
@@ -56,6 +58,13 @@ class HangDump:
         (folder / f"rank-{rank}-flight-recorder.json").write_text(json.dumps(self.flight_recorder))
 
 
+def ignore_collectives_so_far() -> None:
+    """Leave a warm-up's collectives out of the counts, as a rank that started cold has none."""
+    global _ignored_until_ns
+    entries = _flight_recorder().get("gloo", {}).get("entries", [])
+    _ignored_until_ns = max((entry["time_created_ns"] + 1 for entry in entries), default=0)
+
+
 def stack_file(folder: Path, rank: int) -> Path:
     """The file for a rank's stacks. This creates `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -73,9 +82,12 @@ def _scratch_file() -> IO[str]:
     return tempfile.TemporaryFile("w+")
 
 
-def _is_peer_tier(entry: dict[str, Any]) -> bool:
-    """Whether this is a send or receive of a snapshot. Training does not wait in those."""
-    return entry["pg_id"] != 0 and re.search("send|recv", entry["profiling_name"]) is not None
+def _counts(entry: dict[str, Any]) -> bool:
+    """Whether this is a collective of training, and not of a warm-up or of the peer tier."""
+    if entry["time_created_ns"] < _ignored_until_ns:
+        return False
+    _, description = entry["process_group"]
+    return description == "default_pg" or not re.search("send|recv", entry["profiling_name"])
 
 
 def _flight_recorder() -> dict[str, Any]:

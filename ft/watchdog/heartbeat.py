@@ -64,6 +64,8 @@ class Heartbeat(ctypes.Structure):
         ("compiling", ctypes.c_bool),  # this step may run torch.compile with a cold cache
         ("straggling", ctypes.c_bool),  # this rank has been slower than the others for a while
         ("miscalculated", ctypes.c_bool),  # an audit has named this rank as its culprit
+        ("is_settled", ctypes.c_bool),  # it has made its first steps, which allocate its memory
+        ("leaves_room", ctypes.c_bool),  # its device then had room for a standby
         ("order", ctypes.c_int),  # an `Order`; the only field that the launcher writes
     )
 

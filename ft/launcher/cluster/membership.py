@@ -110,6 +110,9 @@ class Cluster:
 
     # Forming a group.
 
+    def is_spare(self) -> bool:
+        return self._waiting_reason == "spare"
+
     def form_group(self, assign_ranks: AssignRanks, wait: Wait) -> FormedGroup:
         deadline = time.monotonic() + self._config.timeout
         leaving = False

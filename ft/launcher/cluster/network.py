@@ -13,6 +13,7 @@ from enum import IntEnum
 import torch.distributed as dist
 
 from ft.launcher.node import Node
+from ft.parallel.group import allow_many_connections
 
 PING_TIMEOUT_S = 1.5
 # It fills a jumbo frame of 9,000 bytes, and TCP still sends it without waiting for an answer.
@@ -28,6 +29,7 @@ def split_endpoint(endpoint: str) -> tuple[str, int]:
 
 def serve_store(addr: str, port: int = 0) -> dist.TCPStore:
     """Start a TCP store that listens only on `addr`. With port 0, the system picks a free port."""
+    allow_many_connections()  # every rank, or every launcher, connects to it
     # We open the socket ourselves, because torch would listen on every interface.
     listener = socket.create_server((addr, port), backlog=socket.SOMAXCONN)
     addr, port = listener.getsockname()

@@ -143,6 +143,14 @@ class Child:
         """Whether a signal such as SIGSTOP has stopped the child. A debugger does not count."""
         return self._status() == psutil.STATUS_STOPPED
 
+    def private_bytes(self) -> int:
+        """The child's resident memory, without shared memory and mapped files."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._handle:
+                memory = self._handle.memory_info()
+                return memory.rss - getattr(memory, "shared", 0)  # only Linux reports that
+        return 0
+
     def _status(self) -> str:
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._handle:
@@ -231,11 +239,11 @@ def _main(
     os.environ.update(env)
     if tempfile.tempdir and not Path(tempfile.tempdir).is_dir():
         tempfile.tempdir = None  # a cleaner has removed it, so let Python choose again
-    _send_output_to(log)
+    send_output_to(log)
     target(connection, *args)
 
 
-def _send_output_to(log: Path) -> None:
+def send_output_to(log: Path) -> None:
     """Append stdout and stderr to `log`. If it cannot be written, the output is lost."""
     try:
         log.parent.mkdir(exist_ok=True)

@@ -6,17 +6,16 @@ something else may have taken this node's memory, and it is a failure like any o
 
 import time
 from collections import deque
-from pathlib import Path
 
 import torch
+
+from ft.launcher.local import host_memory
 
 ADVICE = (
     "Lower train.micro_batch, set parallel.activation_checkpointing=true and parallel.zero=3, "
     "or use more ranks. Snapshots take RAM too, which checkpoint.memory_every=0 frees"
 )
 _SAMPLE_EVERY_S = 10  # a large process can take this long to be gone after the kernel has killed it
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def caused(error: Exception) -> bool:
@@ -34,40 +33,14 @@ class RecentOomKills:
     """
 
     def __init__(self) -> None:
-        self._samples = deque([(time.monotonic(), kills())], maxlen=2)
+        self._samples = deque([(time.monotonic(), host_memory.oom_kills())], maxlen=2)
 
     def tick(self) -> None:
         """Sample the kernel's total, if it is time to. Call this often."""
         sampled_at, _ = self._samples[-1]
         if time.monotonic() - sampled_at > _SAMPLE_EVERY_S:
-            self._samples.append((time.monotonic(), kills()))
+            self._samples.append((time.monotonic(), host_memory.oom_kills()))
 
     def __bool__(self) -> bool:
         _, earlier_kills = self._samples[0]
-        return kills() > earlier_kills
-
-
-def kills() -> int:
-    """How many processes in our cgroup the kernel has killed for memory.
-
-    Such a process dies of an ordinary SIGKILL, so only this count shows the reason.
-    """
-    try:
-        lines = _OWN_CGROUPS.read_text().splitlines()
-    except OSError:
-        return 0
-    cgroups = {}  # our cgroup's path, by controller
-    for line in lines:
-        _, controller, path = line.split(":", 2)
-        cgroups[controller] = path.removeprefix("/")
-    if "memory" in cgroups:  # cgroup v1
-        controller, file_name = "memory", "memory.oom_control"
-    else:  # cgroup v2, where the controller has no name
-        controller, file_name = "", "memory.events"
-    for folder in cgroups.get(controller, ""), "":  # a container may see its own cgroup as the root
-        try:
-            words = (_CGROUPS / controller / folder / file_name).read_text().split()
-            return int(words[words.index("oom_kill") + 1])
-        except (OSError, ValueError):
-            continue
-    return 0
+        return host_memory.oom_kills() > earlier_kills

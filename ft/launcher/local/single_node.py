@@ -29,6 +29,9 @@ class SingleNode:
         self.save_only = False
         self._run = run
 
+    def is_spare(self) -> bool:
+        return False
+
     def form_group(self, assign_ranks: AssignRanks, wait: Wait) -> FormedGroup:
         # The workers meet in a file. A TCP store looks each client up in DNS, even on loopback.
         store_file = self._run.path.resolve() / "store"

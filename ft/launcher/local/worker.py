@@ -67,19 +67,13 @@ def main(
     error they would all report errors of their own, and hide the first. After the last step they
     could fail a run that has finished.
     """
-    rank = os.environ["RANK"]
-    world_size = os.environ["WORLD_SIZE"]
-    print(f"{_LOG_HEADER}{time.ctime()}: rank {rank} of {world_size}, process {os.getpid()}")
+    prepare_process(f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}")
     heartbeat.current = shared_heartbeat
-    faulthandler.enable()
     faulthandler.register(DUMP_AND_EXIT_SIGNAL, chain=True)
     # Python runs no signal handler while it waits in a collective. But it writes the number of each
     # signal to this pipe at once, so the launcher still learns of a request to stop.
     os.set_blocking(signal_pipe.fileno(), False)
     signal.set_wakeup_fd(signal_pipe.fileno(), warn_on_full_buffer=False)
-    # torch.compile uses tqdm, whose default lock is a named semaphore. A worker is always killed,
-    # so multiprocessing would end the run with a warning that the semaphore has leaked.
-    tqdm.set_lock(threading.RLock())
     sending = threading.Lock()
 
     def send_hang_dumps() -> None:
@@ -103,6 +97,19 @@ def main(
     threading.Event().wait()
 
 
+def prepare_process(role: str) -> None:
+    """Begin this process's part of its log, and make it safe to kill."""
+    print(f"{_LOG_HEADER}{time.ctime()}: {role}, process {os.getpid()}")
+    faulthandler.enable()
+    # torch.compile uses tqdm, whose default lock is a named semaphore. A worker is always killed,
+    # so multiprocessing would end the run with a warning that the semaphore has leaked.
+    tqdm.set_lock(threading.RLock())
+
+
+def summary_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
 def _run(work: Callable[..., int], args: Sequence[Any], folder: FolderCheck) -> WorkerResult:
     try:
         return WorkerResult(status=work(*args))
@@ -114,7 +121,7 @@ def _run(work: Callable[..., int], args: Sequence[Any], folder: FolderCheck) -> 
         if isinstance(error, Fatal):
             return WorkerResult(status=error.status, refusal=str(error))
         traceback.print_exc()
-        summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+        summary = summary_of(error)
         if out_of_memory.caused(error):
             cause = f"ran out of memory ({summary[:300]})"
             return out_of_memory_result(cause, f"rank {os.environ['RANK']} {cause}")

@@ -1,7 +1,6 @@
 """This node's workers in one group, as the launcher sees them."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import time
@@ -9,7 +8,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
-from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ from ft.launcher.attribution import Symptom
 from ft.launcher.local import out_of_memory
 from ft.launcher.local.child import Child, send
 from ft.launcher.local.worker import DUMP_AND_EXIT_SIGNAL, WorkerResult, main, out_of_memory_result
-from ft.launcher.outage import FolderCheck
+from ft.launcher.local.worker_process import WorkerProcess, WorkerTask
 from ft.records import backlog, jsonl
 from ft.records.run_dir import RunDir
 from ft.watchdog.hang_dump import HangDump, stack_file
@@ -34,8 +32,7 @@ class _Worker:
     """What the launcher knows about one worker."""
 
     rank: int
-    child: Child
-    heartbeat: Heartbeat
+    process: WorkerProcess
     log: Path
     dead: bool = False
     frozen: bool = False  # when we asked it for its hang dump
@@ -43,6 +40,14 @@ class _Worker:
     hang_dump: HangDump | None = None
     # The rows that it has not been able to write yet, by log.
     backlog: dict[str, deque[jsonl.Row]] = field(default_factory=lambda: defaultdict(deque))
+
+    @property
+    def child(self) -> Child:
+        return self.process.child
+
+    @property
+    def heartbeat(self) -> Heartbeat:
+        return self.process.heartbeat
 
     @property
     def failed(self) -> bool:
@@ -71,10 +76,9 @@ class LocalWorkers:
 
     Args:
         run: The run folder, which gets a log for each rank.
-        folder: Tells a worker whether its error came from an outage of that folder.
         environments: Each worker's environment variables, by its global rank.
-        work: The function that each worker runs.
-        args: Its arguments.
+        task: What each worker runs.
+        standbys: Processes that are ready to become workers, by local rank.
         order: The order with which the workers start.
         while_waiting: Called often if a start is slow. It may raise, to give the start up.
     """
@@ -82,28 +86,27 @@ class LocalWorkers:
     def __init__(
         self,
         run: RunDir,
-        folder: FolderCheck,
         environments: Mapping[int, dict[str, str]],
-        work: Callable[..., Any],
-        args: Sequence[Any],
+        task: WorkerTask,
+        standbys: Mapping[int, WorkerProcess],
         order: Order,
         while_waiting: Callable[[], object],
     ) -> None:
         self.signalled = False  # some worker has received a signal to stop
-        # Workers write the numbers of their signals to this pipe. We keep the write end open too,
-        # or the pipe would be readable all the time once they have died.
-        self._signal_reader, self._signal_writer = multiprocessing.Pipe(duplex=False)
         self._recent_oom_kills = out_of_memory.RecentOomKills()
         self._workers: list[_Worker] = []
+        unused = dict(standbys)
         try:
             for rank, env in environments.items():
-                heartbeat = RawValue(Heartbeat)
-                heartbeat.order = order
                 log = run.log_file(f"rank-{rank}")
-                arguments = heartbeat, self._signal_writer, folder, work, args
-                child = Child(main, arguments, log, while_waiting, **env)
-                self._workers.append(_Worker(rank, child, heartbeat, log))
+                if process := unused.pop(int(env["LOCAL_RANK"]), None):
+                    process.take_rank(log, env, order)
+                else:
+                    process = WorkerProcess.start(main, [], task, log, while_waiting, env, order)
+                self._workers.append(_Worker(rank, process, log))
         except BaseException:
+            for process in unused.values():
+                process.child.kill()
             self.kill()
             raise
 
@@ -120,6 +123,17 @@ class LocalWorkers:
     def last_step(self) -> int:
         """The last step that all workers have completed or restored, going by their heartbeats."""
         return min(worker.heartbeat.step for worker in self._workers) - 1
+
+    def are_training(self) -> bool:
+        """Whether all workers are past their first steps, and so have the memory that they need."""
+        return all(worker.heartbeat.is_settled for worker in self._workers)
+
+    def leave_room_for_standbys(self) -> bool:
+        return all(worker.heartbeat.leaves_room for worker in self._workers)
+
+    def private_bytes(self) -> int:
+        """The host's memory that the workers take, without their snapshots and libraries."""
+        return sum(worker.child.private_bytes() for worker in self._workers)
 
     def has_straggler(self) -> bool:
         return any(worker.heartbeat.straggling for worker in self._workers)
@@ -153,13 +167,14 @@ class LocalWorkers:
 
     def receive(self, timeout_s: float) -> None:
         """Wait until some worker sends a message, gets a signal or dies, and record it."""
-        connections = [worker.child.connection for worker in self._workers if not worker.dead]
-        ready = wait([self._signal_reader, *connections], timeout_s)
+        alive = [worker for worker in self._workers if not worker.dead]
+        connections = [worker.child.connection for worker in alive]
+        ready = wait([*connections, *(worker.process.signals for worker in alive)], timeout_s)
         self._recent_oom_kills.tick()
-        if self._signal_reader in ready:
-            numbers = os.read(self._signal_reader.fileno(), 4096)
-            self.signalled |= any(number in stop.SIGNALS for number in numbers)
-        for worker in self._workers:
+        for worker in alive:
+            if worker.process.signals in ready:
+                numbers = os.read(worker.process.signals.fileno(), 4096)
+                self.signalled |= any(number in stop.SIGNALS for number in numbers)
             if worker.child.connection not in ready:
                 continue
             message = worker.child.receive()
@@ -257,14 +272,12 @@ class LocalWorkers:
         for worker in self._workers:
             worker.child.kill()
         for worker in self._workers:
-            for message in worker.child.wait():
+            for message in worker.process.wait():
                 if "backlog" in message:
                     _record_backlog(worker, message["backlog"], message["row"])
             for log, rows in worker.backlog.items():
                 for row in rows:
                     backlog.append(Path(log), row)
-        self._signal_reader.close()
-        self._signal_writer.close()
 
 
 def _record_backlog(worker: _Worker, log: str, row: jsonl.Row | None) -> None:

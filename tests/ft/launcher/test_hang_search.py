@@ -88,6 +88,8 @@ def dump_of(monkeypatch, *states, timing=True):
     entries = [
         {
             "pg_id": 0,
+            "process_group": ["0", "default_pg"],
+            "time_created_ns": 1,
             "collective_seq_id": number,
             "profiling_name": f"nccl:all_gather {number}",
             "state": state,

@@ -6,7 +6,7 @@ import pytest
 from support import field, inject
 
 from ft import Exit, RunDir, harness
-from ft.launcher.local import out_of_memory
+from ft.launcher.local import host_memory, out_of_memory
 from ft.launcher.progress import Progress
 from ft.testing.step_gate import StepGate
 
@@ -22,7 +22,7 @@ def test_a_model_that_does_not_fit_gets_advice_and_no_retry(run):
 @pytest.mark.job
 def test_so_does_a_rank_that_the_kernel_kills_for_memory(run, tmp_path, monkeypatch):
     """The kill is real. The kernel's count of such kills is a stand-in."""
-    monkeypatch.setattr(out_of_memory, "kills", lambda: len(list(tmp_path.glob("*/injected/*"))))
+    monkeypatch.setattr(host_memory, "oom_kills", lambda: len(list(tmp_path.glob("*/injected/*"))))
     outcome = run(inject(("kill", 1, 1)), status=2)
     assert "the kernel killed rank 1 for memory. Lower train.micro_batch" in outcome.output
     assert len(outcome.run.events("start")) == 1
@@ -49,7 +49,7 @@ def test_a_spare_replaces_a_node_that_runs_out_of_memory(nodes, reference, tmp_p
 
 @pytest.mark.job
 def test_a_later_step_that_never_fits_ends_with_the_advice_too(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(out_of_memory, "kills", lambda: len(list(tmp_path.glob("*/injected/*"))))
+    monkeypatch.setattr(host_memory, "oom_kills", lambda: len(list(tmp_path.glob("*/injected/*"))))
     faults = inject(("kill", 0, 4), ("oom", 0, 4), ("oom", 0, 4))
     settings = ["launch.nproc=1", "launch.max_restarts=1", "checkpoint.memory_every=0"]
     outcome = run(*settings, "checkpoint.every=0", faults, status=2)
@@ -91,15 +91,15 @@ def test_the_kernels_count_is_read_from_our_cgroup(
     for name, content in {"own": own_cgroups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    monkeypatch.setattr(out_of_memory, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(out_of_memory, "_CGROUPS", tmp_path)
-    assert out_of_memory.kills() == kills
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    assert host_memory.oom_kills() == kills
 
 
 def test_an_old_kill_for_memory_explains_nothing(monkeypatch):
     machine = SimpleNamespace(time=0, kills=0)
     monkeypatch.setattr(out_of_memory, "time", SimpleNamespace(monotonic=lambda: machine.time))
-    monkeypatch.setattr(out_of_memory, "kills", lambda: machine.kills)
+    monkeypatch.setattr(host_memory, "oom_kills", lambda: machine.kills)
     recent_kills = out_of_memory.RecentOomKills()
     seen = []
     for machine.time, machine.kills in (5, 0), (6, 1), (11, 1), (22, 1):
