@@ -41,6 +41,9 @@ run_launcher() {
     done
     wait $launcher
     status=$?
+    if ((status == 126 || status == 127)); then
+        status=2 # the shell could not run ftgpt, and would not be able to next time
+    fi
     echo $status >"$state/status-$SLURM_PROCID"
     return $status
 }
@@ -68,7 +71,7 @@ makes_progress() {
     (($(uniq -c "$state/saved" | awk 'END { print $1 - 1 }') < max_idle_launches))
 }
 
-# srun does not inherit `sbatch --no-kill`. Its own flag changes nothing in a job without that one.
+# srun does not inherit `sbatch --no-kill`. Passing it here does no harm if sbatch did not get it.
 srun --no-kill --kill-on-bad-exit=0 --wait=0 \
     bash -c "$(declare -f run_launcher); run_launcher \"\$@\"" ftgpt "$state" "${overrides[@]}"
 job_status

@@ -25,7 +25,7 @@ from ft import console, launcher, standby, streams
 from ft.checkpoint import CheckpointConfig
 from ft.checkpoint.tiers.memory import Memory
 from ft.errors import Exit, Fatal, InputError
-from ft.launcher import LaunchConfig, preflight, stop
+from ft.launcher import LaunchConfig, outage, preflight, stop
 from ft.parallel.device import processor, ranks, unused_gpus_warning
 from ft.parallel.sharding import ParallelConfig
 from ft.rank import Rank
@@ -133,6 +133,7 @@ def start(spec: RunSpec) -> Exit:
     keeps_folder = torchrun_rank in (None, 0)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(outage.stopping_at_an_outage(run))
         if keeps_folder:
             stack.enter_context(run.lock(shared=spec.launch.node_range()[1] > 1))
             run.update_index()  # if an old run has none, read its log now, with no watchdog

@@ -1,9 +1,12 @@
 """How a run ends. Any exception that is not named here is a failure, and causes a restart."""
 
+import errno
 from enum import IntEnum
 
 # These errors mean that a file is wrong. Other OSErrors may be a shared folder's brief outage.
 LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+# What a shared file system answers while its server is away.
+SERVER_IS_AWAY = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 
 
 class Exit(IntEnum):

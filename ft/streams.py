@@ -18,6 +18,18 @@ _WRITE_TIMEOUT_S = 2.0  # after this, we do not wait again until the reader has 
 _MOST_QUEUED_WRITES = 10_000
 
 
+def open_closed_ones() -> None:
+    """Put /dev/null in the place of each standard stream that is closed, as after `>&-`.
+
+    Otherwise the next file that is opened would take its descriptor, and get what is printed.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
+
+
 def never_fail() -> None:
     """From now on, drop any text that cannot be written to stdout or stderr."""
     sys.stdout = _as_text(_NeverFailing(1), like=sys.stdout)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import kubernetes_validate
 import pytest
 import yaml
 from support import ROOT
@@ -51,7 +52,14 @@ def launch(tmp_path):
 
 @pytest.mark.parametrize(
     ("statuses", "expected"),
-    [("75 2 75", 2), ("75 1", 1), ("0 75 137 lost", 0), ("75 137 lost", 75), ("lost", 75)],
+    [
+        ("75 2 75", 2),
+        ("127", 2),
+        ("75 1", 1),
+        ("0 75 137 lost", 0),
+        ("75 137 lost", 75),
+        ("lost", 75),
+    ],
 )
 def test_the_job_has_the_status_that_matters_most(launch, tmp_path, statuses, expected):
     assert launch(statuses) == (expected, expected == 75)
@@ -87,7 +95,6 @@ def test_the_kubernetes_jobs_command_is_valid_and_fits_its_pods():
 
 @pytest.mark.parametrize("version", ["1.32", "1.37"])
 def test_the_kubernetes_job_fits_the_schema_of_the_api(version):
-    schemas = pytest.importorskip("kubernetes_validate")
-    schemas.validate(KUBERNETES_JOB, version, strict=True)
-    with pytest.raises(schemas.ValidationError):
-        schemas.validate(KUBERNETES_JOB | {"spec": {"templates": {}}}, version, strict=True)
+    kubernetes_validate.validate(KUBERNETES_JOB, version, strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(KUBERNETES_JOB | {"spec": {"typo": {}}}, version, strict=True)

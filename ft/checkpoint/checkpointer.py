@@ -40,6 +40,7 @@ from ft.checkpoint.tiers.peer import Peers
 from ft.checkpoint.tiers.tier import Outcome, Tier, flatten_votes, unflatten_votes
 from ft.checkpoint.waiting import lead_slowly, wait_for_all
 from ft.errors import Exit, Fatal, Stopped
+from ft.parallel import cpu
 from ft.parallel.group import Group
 from ft.records import key_events
 from ft.records.generations import Generation
@@ -88,6 +89,8 @@ class Checkpointer:
         self._snapshot_stall_s = 0.0  # how long training has waited for the newest snapshot
         self._unreported_stall_s = 0.0  # what `stalled` will return next
 
+        self._has_idle_core = cpu.has_idle_core_for_each(group.ranks_on_node)
+
         self._stager = Stager(parts, generation, group, faults)
         self._cleanup.callback(self._stager.close)
 
@@ -124,6 +127,8 @@ class Checkpointer:
             self._cleanup.callback(tier.thread.shutdown)
             if tier.every == "auto" and group.rank == 0:
                 tier.auto_interval = AutoInterval(tier.name, config.mtbf, self._run, events)
+
+        self._prepare_next_slot()
 
         # We may have resumed from RAM, after a kill that came while this milestone was written.
         if resumed.step and self._is_milestone(resumed.step):
@@ -298,6 +303,8 @@ class Checkpointer:
 
     def _close(self, free_ram: bool) -> None:
         self._cleanup.close()
+        # A barrier. A rank that is still preparing a slot would make the folder again.
+        self._group.gather(None)
         if free_ram and self._group.leads_node:
             self._slots.memory.remove()
         # A barrier. Once rank 0 exits, the other nodes may be shut down, so they clean up first.
@@ -335,8 +342,17 @@ class Checkpointer:
             self._peer.start(snapshot, functools.partial(self._send, snapshot, staging))
         if self._disk in tiers:
             self._disk.start(snapshot, functools.partial(self._flush, snapshot, staging))
+        self._prepare_next_slot()
         self._snapshot_stall_s = time.monotonic() - began
         return True
+
+    def _prepare_next_slot(self) -> None:
+        """Allocate and pin one more slot in the background, so that no snapshot waits for that.
+
+        All at once would delay the first snapshot, and need room beside the one we resumed from.
+        """
+        if slot := self._slots.next_to_prepare():
+            self._memory.thread.submit(self._stager.prepare, slot)
 
     def _send(self, snapshot: Snapshot, staging: Future[Outcome]) -> str | None:
         """On the peer tier's thread: send the shard to its peer. Returns the problem, if any."""
@@ -365,9 +381,11 @@ class Checkpointer:
             return
         snapshot, outcome = finished
         heartbeat.current.copying = bool(self._memory.pending)
+        # A snapshot takes nothing from training if its thread has a core to itself. The other tiers
+        # also share the network and storage, and their threads' time stands in for that.
+        is_free = tier is self._memory and self._has_idle_core
         costs = {
-            # The thread's CPU time counts in full, because training may be using every core.
-            "cost_s": self._snapshot_stall_s + outcome.cpu_s,
+            "cost_s": self._snapshot_stall_s + (0.0 if is_free else outcome.cpu_s),
             "flush_s": time.monotonic() - tier.started_at,
         }
         if tier.auto_interval:

@@ -75,9 +75,14 @@ class SlotPool:
             self._slots = [self.memory.new_slot(size) for _ in range(slot_count(group.nodes))]
         else:
             self._slots = [Slot(None, size)]
+        self._unprepared = iter(self._slots)
 
     def first_free(self, in_use: Collection[Slot]) -> Slot | None:
         return next((slot for slot in self._slots if slot not in in_use), None)
+
+    def next_to_prepare(self) -> Slot | None:
+        """Return each slot once, in the order in which `first_free` first gives them out."""
+        return next(self._unprepared, None)
 
     def drop_resumed_snapshot(self) -> None:
         """Delete the snapshot that we resumed from. Call this once a newer one is complete."""

@@ -106,6 +106,10 @@ class Stager:
 
         return snapshot, copy_to_slot
 
+    def prepare(self, slot: Slot) -> None:
+        """Allocate and pin a slot that has never been used. Run this on the staging thread."""
+        self._views_of(slot, slot.reopen())
+
     @torch.no_grad()
     def _tensors_to_copy(self, state: State) -> dict[str, Tensor]:
         """Return this rank's tensors, in a form that stays unchanged until the next update.

@@ -151,11 +151,11 @@ class StorageWriter:
         return problem
 
     def _write_manifest(self, manifest: Manifest) -> str | None:
+        # A restart from this checkpoint will not log the earlier steps again, so their metrics
+        # should be on the disk first. But trouble with a log must not cost a checkpoint.
+        with contextlib.suppress(OSError):
+            durable.sync(self._run.metrics_file)
         try:
-            # A restart from this checkpoint will not log the earlier steps again, so their
-            # metrics must be on the disk first.
-            if self._run.metrics_file.exists():
-                durable.sync(self._run.metrics_file)
             self._background.commit(manifest)
         except (OSError, Damaged) as error:
             self.met_outage = isinstance(error, OSError) and is_outage(error)

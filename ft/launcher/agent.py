@@ -29,7 +29,7 @@ from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
 from ft.launcher.last_resort import exit_if_stuck
-from ft.launcher.local import child, out_of_memory, worker
+from ft.launcher.local import child, fork_server, out_of_memory, worker
 from ft.launcher.local.single_node import SingleNode, SingleNodeRendezvous
 from ft.launcher.local.standbys import Standbys
 from ft.launcher.local.worker_process import WorkerTask
@@ -121,6 +121,7 @@ class _Agent(SimpleElasticAgent):
 
     # Set by `_start_workers`:
     _monitor: HeartbeatMonitor
+    _has_revived_fork_server: bool  # only once for each group, as a new one may die again
     _started_to_save: bool  # whether the workers only save the newest snapshot, and then stop
 
     def __init__(
@@ -173,7 +174,7 @@ class _Agent(SimpleElasticAgent):
                 raise LaunchEnded(plan)
             if self._is_leaving() and self._coordinator.me not in plan.invited:
                 raise LaunchEnded.stopped()
-            if plan.failed and not plan.outage:
+            if plan.costs_a_restart:
                 self._progress.spend_restart()
             self._stop_workers(group)
 
@@ -224,8 +225,9 @@ class _Agent(SimpleElasticAgent):
             self._run, environments, self._task, standbys, order, lambda: self._wait(0)
         )
         self._workers = workers
+        self._has_revived_fork_server = False
         with contextlib.suppress(OSError):
-            self._timeouts.read_events()
+            self._timeouts.read_events(worker_group.workers[0].world_size)
         self._monitor = HeartbeatMonitor(workers.heartbeats(), self._timeouts, workers.frozen)
         return {
             member.local_rank: workers.pid(member.global_rank) for member in worker_group.workers
@@ -247,6 +249,10 @@ class _Agent(SimpleElasticAgent):
             workers.order(Order.REGROUP)
         if self._has_ended(workers) or self._stalls or self._is_slow_to_stop(workers):
             return RunResult(WorkerState.STOPPED)
+        if not self._has_revived_fork_server:
+            # Now, or its imports would come out of the next recovery, while the other nodes wait.
+            with contextlib.suppress(OSError):
+                self._has_revived_fork_server = fork_server.ensure_running()
         if self.standbys.is_due and workers.are_training():
             self.standbys.start(
                 workers.leave_room_for_standbys(),
@@ -295,8 +301,8 @@ class _Agent(SimpleElasticAgent):
         if not halted:
             stalls = self._stalls or self._monitor.stalls()
             suspect_key, event = workers.find_suspect(stalls)
-            # The others' errors from a collective may have come first. `find_suspect` has waited
-            # for the worker that caused them, so only now may we know that it cannot go on.
+            # A worker's refusal can arrive after the others' errors. `find_suspect` has waited for
+            # it, so look again.
             halted = [result for result in self._halted(workers) if result.refusal]
             if not halted:
                 report.stalled = bool(stalls) or self._is_slow_to_stop(workers)

@@ -60,6 +60,12 @@ class RestartPlan:
     events: list[dict[str, Any]] = field(default_factory=list)  # to log; the main cause is first
     blamed: list[str] = field(default_factory=list)  # the ids of the nodes at fault
     search: HangSearch = field(default_factory=HangSearch)  # for a node that nobody could blame
+    is_search_turn: bool = False  # this plan leaves out other nodes for that search
+
+    @property
+    def costs_a_restart(self) -> bool:
+        """An outage has its own limit. So has a search, since each turn clears some nodes."""
+        return self.failed and not self.outage and not self.is_search_turn
 
     def __post_init__(self) -> None:
         self.invited = [Node(*node) for node in self.invited]  # JSON has turned them into lists
@@ -77,12 +83,13 @@ class RoundSummary:
     save_only: bool = False  # the group was formed only to save
     search: HangSearch = field(default_factory=HangSearch)  # as the plan before has left it
     now: float = 0.0  # in Unix seconds
+    without_folder: set[str] = field(default_factory=set)  # ids; that is why they have no report
 
 
 def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> RestartPlan:
     """Name the cause, and decide whether the job goes on, and on which nodes."""
     reports = list(summary.reports.values())
-    outage = any(report.outage for report in reports)
+    outage = any(report.outage for report in reports) or bool(summary.without_folder)
     for report in reports:
         if report.refusal and not outage:
             return RestartPlan(status=report.status, message=report.refusal)
@@ -101,7 +108,8 @@ def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> Resta
             plan.blamed.append(node_id)
 
     fit, unfit = _candidates(summary, survivors, connected, plan.blamed)
-    if has_no_culprit and not plan.blamed and not outage:
+    blames_a_member = any(node.id in plan.blamed for node in summary.members)
+    if has_no_culprit and not blames_a_member and not outage:
         _go_on_searching(summary, len(fit) - min_nodes, plan)
     left_out = [node for node in fit if plan.search.is_left_out(node.id, summary.now)]
     fit = [node for node in fit if node not in left_out]
@@ -117,7 +125,7 @@ def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> Resta
     elif job_stops:  # but the newest state is not in storage yet
         plan.save_only = True
         plan.invited = survivors
-    elif plan.failed and not outage and any(report.out_of_restarts for report in reports):
+    elif plan.costs_a_restart and any(report.out_of_restarts for report in reports):
         plan.status = Exit.GAVE_UP
         plan.invited = []
     elif plan.failed and some_node_leaves:
@@ -132,9 +140,10 @@ def _go_on_searching(summary: RoundSummary, can_spare: int, plan: RestartPlan) -
     member_ids = [node.id for node in summary.members]
     plan.search = summary.search.after_hang(member_ids, can_spare, summary.now)
     if names := [node.name for node in summary.members if node.id in plan.search.left_out]:
+        plan.is_search_turn = True
         message = (
             f"the ranks have got stuck {plan.search.hangs} times, and none stands out as the "
-            f"cause. Trying without {', '.join(names)}, for an hour if that helps"
+            f"cause. Trying without {', '.join(names)}. If the hangs stop, that lasts an hour"
         )
         plan.events.append({"event": "warning", "message": message})
 
@@ -209,7 +218,7 @@ def _blame_missing_nodes(
     """Blame each member that was lost or cut off, and each waiting node that missed a ping."""
     first_rank = 0
     for node in summary.members:
-        if node not in survivors:
+        if node not in survivors and node.id not in summary.without_folder:
             how = "cut off" if node.id in summary.reports else "lost"
             cause = f"was {how} with node {node.name}"
             if any(node.id in report.small_packets_only for report in summary.reports.values()):

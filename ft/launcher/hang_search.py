@@ -1,8 +1,8 @@
 """Finds the node that causes hangs in which all ranks look alike, by leaving nodes out in turn.
 
-Every hang clears the nodes that were not in its group. If the hangs stop, the nodes that are left
-out stay out for an hour. If the hangs come back with them, the search goes on among those alone.
-Nothing here has a side effect.
+A node that was not in a group cannot have caused its hang. If the hangs stop, the nodes that are
+left out stay out for an hour. If the hangs come back with them, the search goes on among those
+alone. Nothing here has a side effect.
 """
 
 import math

@@ -88,6 +88,7 @@ class Progress:
             self._finished |= turns[-1]["event"] == "finish"
         elif kind == "rollback":  # the steps after it count as new ones
             self._had_steps = True
+            self._new_settings_from = 0  # the step with the spike has fitted
             self._furthest = dict.fromkeys(self._furthest, int(row["step"]))
         elif kind == "decision" and row.get("kind") == "settings":
             self._new_settings_from = row["step"]

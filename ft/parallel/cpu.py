@@ -1,4 +1,4 @@
-"""Settings and facts that matter only when the ranks compute on the CPU."""
+"""Settings and facts of the host's processors. Most matter only when the ranks compute on them."""
 
 import contextlib
 import ctypes
@@ -50,6 +50,12 @@ def _keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
+
+
+def has_idle_core_for_each(ranks: int) -> bool:
+    """Whether so many ranks like this one leave a core for a background thread of each."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (cores or 1) >= ranks * (torch.get_num_threads() + 1)
 
 
 def seconds_waiting_for_a_core() -> float:

@@ -111,6 +111,10 @@ class Group:
         """Whether this is the lowest rank on its node."""
         return self.nodes.index(self.nodes[self.rank]) == self.rank
 
+    @property
+    def ranks_on_node(self) -> int:
+        return self.nodes.count(self.nodes[self.rank])
+
     def mesh(self, replicas: int) -> DeviceMesh:
         """FSDP's device mesh. It is kept, or each rollback would leave process groups behind."""
         if replicas not in self._meshes:

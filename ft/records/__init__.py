@@ -4,6 +4,7 @@ run_dir       The folder itself: its lock, its first config, and the metrics and
 run_lock      The lock that keeps two jobs out of one folder.
 presence      Which launchers are alive, also where `flock` is local to a node.
 file_system   Trying what a folder must be able to do.
+landmark      Writing nothing where the run folder has gone away.
 decisions     The decision log: what changed the run, and from which step.
 generations   The fencing token that lets only the newest group of ranks write to the run.
 claims        The file that each generation leaves, which the two modules above both read.

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from ft.records import jsonl
+from ft.records import jsonl, landmark
 
 MOST_ROWS = 100_000  # for each log. Later rows are dropped.
 _RETRY_S = 0.25
@@ -32,7 +32,7 @@ def append(log: Path, row: jsonl.Row) -> None:
             _hold_back(log, row)
             return
         try:
-            jsonl.append(log, row)
+            _write(log, row)
         except OSError as error:
             warn(f"cannot write to {log}: {error.strerror}. Its rows are kept for later")
             _rows[log] = deque()
@@ -52,6 +52,11 @@ def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr)
 
 
+def _write(log: Path, row: jsonl.Row) -> None:
+    landmark.check(log)
+    jsonl.append(log, row)
+
+
 def _hold_back(log: Path, row: jsonl.Row) -> None:
     if len(_rows[log]) < MOST_ROWS:
         _rows[log].append(row)
@@ -63,7 +68,7 @@ def _catch_up(log: Path) -> bool:
     """Write a log's backlog, and return whether none is left."""
     while _rows.get(log):
         try:
-            jsonl.append(log, _rows[log][0])
+            _write(log, _rows[log][0])
         except OSError:
             return False
         _rows[log].popleft()

@@ -3,7 +3,7 @@
 A restart asks where the run was saved, how often it has failed, and which timeouts it has learned.
 Of a million events, a few thousand answer all that. They are the *key events*:
 
-- every event that marks a turn in the run, such as a start, a failure or a decision;
+- every start, failure, decision and the like;
 - between two of those, only the last event of each recurring kind, and the first save to storage.
 
 The index holds the key events of the log up to some offset, so a reader needs only the log's tail.
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import xxhash
 
+from ft.errors import LASTING
 from ft.records import durable, jsonl, logs
 
 FORMAT = 1
@@ -46,9 +47,12 @@ class _Header:
 
 
 def read(log: Path) -> list[jsonl.Row]:
-    """Return the key events, oldest first."""
+    """Return the key events, oldest first. A log that can never be read counts as lost."""
     indexed, follower = _read_index(log)
-    return [*indexed, *abridge(follower.rows())]
+    try:
+        return [*indexed, *abridge(follower.rows())]
+    except LASTING:
+        return []
 
 
 def update_index(log: Path) -> None:

@@ -39,7 +39,9 @@ def is_usable_event(row: Row) -> bool:
     if name == "checkpoint":
         return row["tier"] in TIERS
     if name == "limits":
-        return all(isinstance(seconds, _NUMBER) for seconds in row["seconds"].values())
+        world_size = row.get("world_size", 1)
+        has_size = isinstance(world_size, int) and world_size > 0
+        return has_size and all(isinstance(value, _NUMBER) for value in row["seconds"].values())
     if name == "restore":
         return row.get("source", "disk") in TIERS
     return True

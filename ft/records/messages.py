@@ -10,7 +10,7 @@ _INTERVAL_RULES = {
 _WAITING = {
     "joining": "is joining",
     "spare": "waits as a spare",
-    "unfit": "is left out while the rest suffice: it keeps failing, or is slow",
+    "unfit": "is left out while the rest suffice: it keeps failing, is slow, or may cause hangs",
     "cut off": "is left out until it can reach the others",
     "too few": "waits for more nodes, up to launch.timeout",
 }

@@ -4,7 +4,7 @@
 only on the machine that took it. So each launcher keeps a file, which it both locks and touches:
 
 - If we can see its lock, the launcher is alive, though it may be frozen.
-- If we cannot, and the file was made through this very mount, the launcher is dead.
+- If it is not locked, and its launcher used this machine and this mount, the launcher is dead.
 - Otherwise we watch the file. The launcher counts as dead if it stops touching it.
 
 Only changes of the file's time count, so the machines' clocks need not agree. A launcher that was
@@ -27,7 +27,7 @@ from typing import IO
 from ft.records import durable
 
 TOUCH_EVERY_S = 3.0
-# The nodes of a job start together and wait for a sign of one another, so the first come sooner.
+# The first touches come faster, because nodes that start together wait to see each other's.
 _FIRST_PAUSES_S = [0.5] * 10
 LOOK_EVERY_S = 0.1
 # A launcher is silent after this many looks without a touch, which take 12 s. We count looks and

@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from ft.parallel import device
 from ft.parallel.group import Group
+from ft.records import landmark
 from ft.records.run_dir import RunDir
 from ft.watchdog import heartbeat
 
@@ -55,7 +56,7 @@ class StepProfiler:
         with heartbeat.during("profile"):
             self._profile.stop()
             folder = self._run.path / "profile" / f"steps-{self._steps[0]}-{self._steps[-1]}"
-            folder.mkdir(parents=True, exist_ok=True)
+            landmark.make_folder(folder)
             self._profile.export_chrome_trace(str(folder / f"rank-{self._group.rank}.json.gz"))
             if self._group.rank == 0:
                 self._run.log_event("profile", folder=str(folder), **self._summary(self._profile))

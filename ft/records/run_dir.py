@@ -180,7 +180,7 @@ class RunDir:
         return [row for row in self.events("checkpoint") if row["tier"] == "disk"]
 
     def key_disk_saves(self) -> list[jsonl.Row]:
-        """Return those of `disk_saves` that are key events. They include the first and the last."""
+        """Return the saves to storage that the index keeps. They include the first and the last."""
         return [row for row in self.key_events("checkpoint") if row["tier"] == "disk"]
 
     def last_disk_save(self) -> jsonl.Row | None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from ft.errors import InputError, Stopped
-from ft.records import file_system
+from ft.records import file_system, landmark
 from ft.records.presence import Presence, find_alive
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ def hold(run: "RunDir", shared: bool) -> Iterator[None]:
             file = stack.enter_context((run.path / "lock").open("a+"))
         except OSError as error:
             raise InputError(f"cannot write to run.dir={run.path}: {error.strerror}") from error
+        landmark.expect_in(run.path)
+        stack.callback(landmark.forget, run.path)
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -10,7 +10,6 @@ only the last part is written again.
 """
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -27,7 +26,7 @@ from ft.records import durable, jsonl, presence
 from ft.records.run_dir import RunDir
 from ft.records.wandb_rows import WandbRows
 
-# An offline part ends when it has the most rows, or when a launch ends and it has the least.
+# An offline part is closed at MOST_PART_ROWS. When a launch ends, LEAST_PART_ROWS are enough.
 LEAST_PART_ROWS = 10_000
 MOST_PART_ROWS = 100_000
 
@@ -68,8 +67,8 @@ def mirror(config: WandbConfig, run: RunDir) -> Iterator[None]:
             send(child.connection, {"ended": time.monotonic()})
         if not (child.connection.poll(config.timeout) and child.receive()):
             run.warn(
-                f"W&B lacks some rows (see {log}); repeating the command sends them, "
-                "for up to wandb.timeout seconds each time"
+                f"W&B lacks some rows. Mend any error that {log} shows. Repeating the command "
+                "then sends them, for up to wandb.timeout seconds each time"
             )
     finally:
         child.kill()
@@ -106,21 +105,18 @@ def _mirror_process(connection: Connection, config: WandbConfig, run: RunDir) ->
         import wandb  # noqa: F401
     _lower_priority()
     (run.path / "wandb").mkdir(exist_ok=True)
-    with (run.path / "wandb" / "lock").open("w") as lock:
-        # Every node starts a mirror. One works, and the others wait here in case it dies.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        # Where that lock is local to a node, they wait here.
-        training_ended = connection.poll()
-        while not (turn := presence.take_turn(run.path / "wandb" / "turns")):
-            if training_ended:
-                send(connection, "done")  # the launcher of the working mirror warns if it fails
-                return
-            training_ended = connection.poll(_NEXT_TURN_S)
-        with contextlib.closing(turn):
-            if training_ended and _is_complete(config, run):
-                is_done = True
-            else:
-                is_done = _copy_or_warn(connection, config, run)
+    # Every node starts a mirror. One works, and the others wait here in case it ends.
+    training_ended = connection.poll()
+    while not (turn := presence.take_turn(run.path / "wandb" / "turns")):
+        if training_ended:
+            send(connection, "done")  # the launcher of the working mirror warns if it fails
+            return
+        training_ended = connection.poll(_NEXT_TURN_S)
+    with contextlib.closing(turn):
+        if training_ended and _is_complete(config, run):
+            is_done = True
+        else:
+            is_done = _copy_or_warn(connection, config, run)
     send(connection, "done" if is_done else None)
 
 

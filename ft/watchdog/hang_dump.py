@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 
 from ft.parallel import shared_memory
+from ft.records import landmark
 
 _ignored_until_ns = 0
 
@@ -67,7 +68,7 @@ def ignore_collectives_so_far() -> None:
 
 def stack_file(folder: Path, rank: int) -> Path:
     """The file for a rank's stacks. This creates `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
+    landmark.make_folder(folder)
     return folder / f"rank-{rank}-stack.txt"
 
 

@@ -1,6 +1,6 @@
 """How long each phase may go without progress: a fixed number, or learned from the run."""
 
-from ft.records import key_events
+from ft.records import jsonl, key_events
 from ft.records.run_dir import RunDir
 from ft.watchdog import heartbeat
 from ft.watchdog.config import WatchdogConfig
@@ -21,6 +21,7 @@ class Timeouts:
     """The timeout of each phase.
 
     Learned timeouts are logged as `limits` events, so that other nodes and later launches use them.
+    Those from another number of ranks are multiplied by the ratio of the two numbers.
 
     Args:
         config: The watchdog's settings.
@@ -32,6 +33,7 @@ class Timeouts:
         self._config = config
         self._run = run
         self._workload = workload
+        self._world_size = 1
         self._longest: dict[str, float] = {}  # seconds without progress, by phase
         self._logged: dict[str, float] = {}  # the timeouts in the last `limits` event
         self._learned: set[str] = set()  # the phases that have a learned timeout
@@ -65,16 +67,22 @@ class Timeouts:
         self._learned.add(phase)
         self._longest[phase] = self._longest.get(phase, 0.0) * 0.5 ** (times / HALF_LIFE)
 
-    def read_events(self) -> None:
-        """Learn from the run's events, which any node may have logged."""
+    def read_events(self, world_size: int = 1) -> None:
+        """Learn from the run's events, which any node may have logged, for so many ranks."""
+        if world_size != self._world_size:
+            self._longest.clear()
+            self._learned.clear()
+        self._world_size = world_size
         self._logged = {}
         self._hangs.clear()
-        for row in key_events.read(self._run.events_file):
+        rows = key_events.read(self._run.events_file)
+        learned_on = self._nearest_world_size(rows)
+        for row in rows:
             match row["event"]:
-                case "limits":
+                case "limits" if row.get("world_size", world_size) == learned_on:
                     self._logged = row["seconds"] if row["workload"] == self._workload else {}
                     for phase, seconds in self._logged.items():
-                        self._set(phase, seconds)
+                        self._set(phase, self._scaled(seconds, learned_on))
                 case "checkpoint":  # a save has got through, so its earlier hang is forgotten
                     self._hangs.discard((heartbeat.TIER_PHASES[row["tier"]], 0))
                 case "hang" if self._logged:  # otherwise the hang was under another workload
@@ -88,7 +96,24 @@ class Timeouts:
         ratios = [self._logged.get(phase, 0) / seconds for phase, seconds in timeouts.items()]
         if not all(2 / 3 < ratio < 3 / 2 for ratio in ratios):
             self._logged = timeouts
-            self._run.log_event("limits", workload=self._workload, seconds=timeouts)
+            self._run.log_event(
+                "limits", workload=self._workload, world_size=self._world_size, seconds=timeouts
+            )
+
+    def _nearest_world_size(self, rows: list[jsonl.Row]) -> int:
+        """Of the numbers of ranks on which timeouts have been learned, the nearest to ours."""
+        ours = self._world_size
+        sizes = {
+            row.get("world_size", ours)  # older events do not say
+            for row in rows
+            if row["event"] == "limits" and row["workload"] == self._workload
+        }
+        return min(sorted(sizes), key=lambda size: _ratio(size, ours), default=ours)
+
+    def _scaled(self, seconds: float, learned_on: int) -> float:
+        """Fewer ranks have larger shards, and more take longer to agree. Either may be slower."""
+        scaled = seconds * _ratio(learned_on, self._world_size)
+        return max(seconds, min(scaled, self._config.first_timeout))
 
     def _count_hang(self, phase: str, step: int) -> None:
         """Double the timeout after a second hang at the same place.
@@ -112,3 +137,7 @@ class Timeouts:
     def _set(self, phase: str, seconds: float) -> None:
         self._learned.add(phase)
         self._longest[phase] = seconds / MARGIN
+
+
+def _ratio(one: int, other: int) -> float:
+    return max(one, other) / min(one, other)

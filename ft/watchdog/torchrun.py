@@ -36,7 +36,7 @@ def watching_myself(
         workload: Identifies the settings. Timeouts learned under another workload are ignored.
     """
     timeouts = Timeouts(config, run, workload)
-    timeouts.read_events()
+    timeouts.read_events(int(os.environ.get("WORLD_SIZE", 1)))
     done = threading.Event()
     thread = threading.Thread(target=_watch, args=(timeouts, run, rank, done), daemon=True)
     thread.start()

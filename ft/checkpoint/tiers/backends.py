@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ft.checkpoint.format.shards import Buffer
 from ft.errors import Stopped
-from ft.records import durable
+from ft.records import durable, landmark
 
 _READ_BYTES = 64 << 20  # a read reports its progress after this many bytes
 
@@ -52,7 +52,7 @@ class Folder:
 
     def write(self, name: str, content: Buffer, *, exclusive: bool = False) -> None:
         path = self._root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
+        landmark.make_folder(path.parent)
         # A new folder survives a power cut only if its parent is synced too.
         for folder in self._root.parent, self._root:
             durable.sync(folder)

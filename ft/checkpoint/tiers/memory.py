@@ -31,7 +31,7 @@ def is_replica(slot: str) -> bool:
 
 
 class Slot:
-    """A buffer for one shard. It is allocated at its first use, and reused for later snapshots.
+    """A buffer for one shard. It is allocated once, and reused for later snapshots.
 
     To fill it, call `reopen`, write into the buffer, and call `seal`.
 

@@ -6,7 +6,6 @@
 A checkpoint exists once its manifest does, and consists of just the files that the manifest lists.
 """
 
-import errno
 import functools
 import os
 import re
@@ -21,7 +20,7 @@ from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import NAME, SHARD_NAME, Damaged, Manifest, ShardFile
 from ft.checkpoint.tiers.backends import Backend, Folder, Unreachable
 from ft.checkpoint.tiers.s3 import S3
-from ft.errors import InputError
+from ft.errors import SERVER_IS_AWAY, InputError
 from ft.records.decisions import DecisionLog
 from ft.records.run_dir import RunDir
 from ft.watchdog import heartbeat
@@ -31,8 +30,6 @@ T = TypeVar("T")
 RETRY_AFTER_S = (0.1, 0.5, 2.5)  # the pauses before the second, third and fourth try of a call
 # These errors are correct answers from a working storage, so another try would not help.
 _NOT_RETRIED = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
-# What a shared file system answers while its server is away. S3 raises Unreachable by itself.
-_OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 _OWNER = "run-id.txt"
 # A shard, a manifest, or the temporary file of either. Group 1 is a shard's generation.
 _OUR_FILE = re.compile(rf"\.?(?:{SHARD_NAME.pattern}|{re.escape(NAME)})(?:\.\w+\.partial)?")
@@ -313,7 +310,7 @@ class Storage:
 
 def is_outage(error: OSError) -> bool:
     """Return whether storage was away. If it is full, or refuses us, the user has to act."""
-    return isinstance(error, Unreachable) or error.errno in _OUTAGES
+    return isinstance(error, Unreachable) or error.errno in SERVER_IS_AWAY
 
 
 def _checksums(manifest: Manifest) -> list[str]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ft.launcher.attribution import NodeReport, RestartPlan, RoundSummary, plan_restart
+from ft.launcher.cluster import network
 from ft.launcher.cluster.rounds import Round
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Wait
@@ -15,6 +16,8 @@ from ft.launcher.node import Node
 from ft.records.run_dir import RunDir
 
 REPORT_TIMEOUT_S = 4.0  # a member that has not reported by then counts as lost
+# But in a large job, or on a slow store, we wait for as long as reports keep coming this often.
+_NEXT_REPORT_TIMEOUT_S = 2.0
 # To spare the store, only the first few members read the reports. Other nodes do so only if there
 # is still no plan a little after the timeout.
 _PLANNERS = 3
@@ -43,23 +46,19 @@ def agree_on_plan(
         wait: Called between two looks at the store.
         ended_at: When this node announced the end, by `time.monotonic`.
     """
-    reports: dict[str, NodeReport] = {}
+    deadline = ended_at + REPORT_TIMEOUT_S
+    is_planner = me in members[:_PLANNERS]
+    reads_from = ended_at if is_planner else deadline + _WAIT_FOR_PLANNERS_S
+    reporters: set[str] | None = None  # at our last look
     while (plan := round_.plan()) is None:
-        overdue_s = time.monotonic() - ended_at - REPORT_TIMEOUT_S
-        if me in members[:_PLANNERS] or overdue_s > _WAIT_FOR_PLANNERS_S:
-            for index, node in enumerate(members):
-                if node.id not in reports and (report := round_.report(index)):
-                    reports[node.id] = report
-            if overdue_s > 0 or _has_enough_reports(round_, members, reports):
-                before = round_.plan_before
-                waiting = round_.waiting_nodes()
-                summary = RoundSummary(
-                    members, reports, waiting, before.save_only, before.search, time.time()
-                )
-                proposal = plan_restart(summary, *config.node_range())
-                if round_.propose_plan(proposal):
-                    for event in proposal.events:
-                        run.log_event(**event)
+        if time.monotonic() >= reads_from:
+            found = round_.reports()
+            reports = {node.id: found[node.id] for node in members if node.id in found}
+            if reporters is not None and reports.keys() - reporters - {me.id}:
+                deadline = max(deadline, time.monotonic() + _NEXT_REPORT_TIMEOUT_S)
+            reporters = set(reports)
+            if time.monotonic() > deadline or _has_enough_reports(round_, members, reports):
+                _propose_plan(round_, members, reports, config, run)
                 continue  # there is a plan now, ours or another node's
         wait()
     return plan
@@ -74,10 +73,31 @@ def _has_enough_reports(
     """
     if 2 * len(reports) <= len(members):
         return False
-    for index, node in enumerate(members):
-        if node.id in reports:
-            continue
-        is_reached = any(report.reaches.get(node.id) for report in reports.values())
-        if is_reached or round_.has_promised_report(index):
-            return False
-    return True
+    missing = {node.id for node in members} - reports.keys()
+    return not (missing & _reached(reports) or (missing and missing & round_.promised_reports()))
+
+
+def _reached(reports: Mapping[str, NodeReport]) -> set[str]:
+    """The ids of the nodes that have answered some member's ping."""
+    answers = (report.reaches.items() for report in reports.values())
+    return {node_id for of_report in answers for node_id, answered in of_report if answered}
+
+
+def _propose_plan(
+    round_: Round,
+    members: Sequence[Node],
+    reports: Mapping[str, NodeReport],
+    config: LaunchConfig,
+    run: RunDir,
+) -> None:
+    before = round_.plan_before
+    summary = RoundSummary(
+        members, reports, round_.waiting_nodes(), before.save_only, before.search, time.time()
+    )
+    # A node that has lost the run folder cannot say so in a store that is in that folder.
+    unheard = _reached(reports) - reports.keys()
+    summary.without_folder = network.lacking_folder([n for n in members if n.id in unheard])
+    proposal = plan_restart(summary, *config.node_range())
+    if round_.propose_plan(proposal):
+        for event in proposal.events:
+            run.log_event(**event)

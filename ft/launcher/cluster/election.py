@@ -1,13 +1,13 @@
 """Picks the first of the launchers that share a run folder. That one prepares the folder.
 
 The election needs no lock, so it holds where `flock` is local to a node, and a launcher that
-freezes cannot hold up the others. It goes in terms, of which only the highest counts:
+freezes cannot hold up the others. Each attempt has a number, its *term*. Only the highest counts:
 
     election/N/first      the launcher that prepares the folder
     election/N/staging/   where that launcher's files lie until they get their names
     election/N/launch     what it has prepared, or `ABANDONED`
     election/N/members/   an empty file for each launcher that has joined this launch
-    election/N/refusal    why a launcher could not join, if the members are at fault
+    election/N/refusal    why a launcher could not join, if the members must change launch.addr
 
 The first value that is written to a key stays. A launcher begins the next term if the first one has
 died or frozen before it was done, or if no member is alive. `presence` tells which are.
@@ -28,13 +28,13 @@ from ft.errors import InputError, Stopped
 from ft.launcher.cluster import addresses
 from ft.launcher.cluster.store import Store
 from ft.launcher.config import LaunchConfig
-from ft.records import durable, presence, run_lock
+from ft.records import durable, landmark, presence, run_lock
 from ft.records.presence import Presence
 from ft.records.run_dir import RunDir
 
 # Raise this when the keys in `rounds` or their values change. Launchers that differ in it would not
 # understand each other, so it is compared like a setting.
-_PROTOCOL = {"the launcher's protocol version": 4}
+_PROTOCOL = {"the launcher's protocol version": 5}
 ABANDONED = "abandoned"
 _TRIES_OF_OLD_LOCK = 10
 
@@ -59,7 +59,7 @@ class _Term:
         return self.all(self._run)[-1].number == self.number
 
     def add_member(self, me: Presence) -> None:
-        (self.folder / "members").mkdir(parents=True, exist_ok=True)
+        landmark.make_folder(self.folder / "members")
         (self.folder / "members" / me.name).touch()
 
     def remove_member(self, me: Presence) -> None:
@@ -127,6 +127,12 @@ def ensure_joined(config: LaunchConfig, run: RunDir, until: contextlib.ExitStack
 def launch_id(run: RunDir) -> str:
     """The id that all live launchers share. It keeps their keys apart from an earlier launch's."""
     return _joined[run].launch_id
+
+
+def check_still_current(run: RunDir) -> None:
+    """Raise Stopped if a later launch has begun, because it missed that this launcher is alive."""
+    if _Term.all(run)[-1].number > _joined[run].number:
+        raise Stopped(f"another launch has taken over {run.path}")
 
 
 def check_nobody_was_refused(run: RunDir) -> None:

@@ -26,6 +26,7 @@ from ft.launcher.cluster.store import Store, in_background
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import AssignRanks, FormedGroup, LaunchEnded, Wait
 from ft.launcher.node import Node
+from ft.launcher.outage import with_advice
 from ft.records import polling
 from ft.records.generations import Superseded
 from ft.records.run_dir import RunDir
@@ -34,8 +35,8 @@ from ft.records.run_dir import RunDir
 HEARTBEAT_TIMEOUT_S = 6.0
 _OUTSIDE_POLL_S = 0.2
 _STAND_BY_S = 60.0  # a waiting node reads all of the round again after this long
-# One group can be superseded once, by the late claim of a rank that was frozen. If it happens this
-# often in an hour, and then again, there is a second group.
+# One group can be superseded once, by the late claim of a rank that was frozen. More takeovers
+# than this in an hour mean that there is a second group.
 _MOST_TAKEOVERS = 2
 _FAILED_JOIN_TIMEOUT_S = 1.0  # how soon a round is given up if our own rendezvous call has raised
 _PINGS_PER_WAITING_NODE = 3  # about this many members ping each waiting node when a group ends
@@ -116,6 +117,7 @@ class Cluster:
     def form_group(self, assign_ranks: AssignRanks, wait: Wait) -> FormedGroup:
         deadline = time.monotonic() + self._config.timeout
         leaving = False
+        election.check_still_current(self._run)
         while time.monotonic() < deadline:
             with self._tolerating_store_errors():
                 self._catch_up()
@@ -148,6 +150,7 @@ class Cluster:
             self._announce_end()  # in case this round has formed just now
         elif self._is_overdue():
             round_.give_up()  # a node has died or frozen in the rendezvous, or too few have come
+            election.check_still_current(self._run)
             if not self._members:
                 election.check_nobody_was_refused(self._run)
         elif not self._attempt and self._may_join():
@@ -187,6 +190,7 @@ class Cluster:
         if self.me == members[0] and len(names) < len(members):
             self._run.warn("some nodes have the same name; set launch.node to tell them apart")
         self._members = members
+        self._ping_server.lacks_folder = False
         self._waiting_reason = ""
         self.save_only = self._round.plan_before.save_only
         node_range = self._config.node_range()
@@ -278,14 +282,14 @@ class Cluster:
         while time.monotonic() < deadline:  # this repeats only while the store is out of reach
             with self._tolerating_store_errors():
                 self._announce_end()  # first, so that all nodes make their reports at once
-                self._round.promise_report(self._members.index(self.me))
+                self._round.promise_report(self.me)
                 ended_at = time.monotonic()
                 nodes = network.neighbours(self._members, self.me)
                 nodes.update(self._share_of_waiting_nodes())
                 pings = in_background(functools.partial(network.probe_all, nodes))
                 report = report or make_report()
                 self._complete(report, pings.result())
-                self._round.write_report(self._members.index(self.me), report)
+                self._round.write_report(self.me, report)
                 plan = self._agree_on_plan(self._members, wait, ended_at)
                 self._monitor.close()
                 self._follow(plan)
@@ -397,10 +401,12 @@ class Cluster:
                 with contextlib.suppress(OSError):  # the log may be in the folder that has failed
                     self._run.warn(f"node {self.me.name} cannot reach the rendezvous: {error}")
             self._store_error = str(error)
+            self._ping_server.lacks_folder = self._store.is_in_folder
+            time.sleep(_OUTSIDE_POLL_S)
 
     def _timed_out(self, problem: str) -> LaunchEnded:
         return LaunchEnded.stopped(
-            f"node {self.me.name} stops after {self._config.timeout:g} s: {problem}"
+            f"node {self.me.name} stops after {self._config.timeout:g} s: {with_advice(problem)}"
         )
 
 

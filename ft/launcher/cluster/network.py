@@ -19,6 +19,8 @@ PING_TIMEOUT_S = 1.5
 # It fills a jumbo frame of 9,000 bytes, and TCP still sends it without waiting for an answer.
 _LARGE_MESSAGE = bytes(12_000)
 _WAKE_MESSAGE = b"wake"
+_FOLDER_QUESTION = b"lacks folder?"
+_YES = b"yes"
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int]:
@@ -58,6 +60,7 @@ class PingServer:
         self.id = uuid.uuid4().hex
         self.port = self._listener.getsockname()[1]
         self.woken_at = -math.inf  # by `time.monotonic`
+        self.lacks_folder = False  # whether this launcher cannot use its store in the run folder
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
@@ -74,6 +77,8 @@ class PingServer:
             message = reader.read(len(_LARGE_MESSAGE))
             if message == _WAKE_MESSAGE:
                 self.woken_at = time.monotonic()
+            elif message == _FOLDER_QUESTION:
+                connection.sendall(_YES if self.lacks_folder else b"")
             else:
                 connection.sendall(message)
 
@@ -126,6 +131,21 @@ def wake(nodes: Iterable[Node]) -> None:
 
     for node in nodes:
         threading.Thread(target=wake_one, args=[node], daemon=True).start()
+
+
+def lacking_folder(nodes: Collection[Node]) -> set[str]:
+    """Ask these launchers at the same time. Returns the ids of those that lack the run folder."""
+
+    def ask(node: Node) -> bool:
+        with contextlib.suppress(OSError), _connect(node) as connection:
+            connection.sendall(_FOLDER_QUESTION)
+            connection.shutdown(socket.SHUT_WR)
+            with connection.makefile("rb") as reader:
+                return reader.read() == node.id.encode() + _YES
+        return False
+
+    with ThreadPoolExecutor(len(nodes) + 1) as pool:
+        return {node.id for node, says in zip(nodes, pool.map(ask, nodes), strict=True) if says}
 
 
 def _connect(node: Node) -> socket.socket:

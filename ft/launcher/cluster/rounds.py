@@ -8,13 +8,14 @@ and then for a last call, even though all surviving nodes are already there.
     N/members     the nodes of round N; an empty list if it was given up before it formed
     N/waiting-I   a node that is not a member, and would like to join
     N/ended       some node has seen the group end, and asks all members to report
-    N/seen-I      member I has seen that, so its report is on the way
-    N/report-I    what member I saw
+    N/seen        the members that have seen that, so that their reports are on the way
+    N/reports     what each member saw
     N/plan        the cause of the end, and who is invited to round N + 1
     heartbeat     keeps changing while some member is alive. A node that cannot reach the members
                   learns from it whether they are dead, or only cut off from it.
 
-All keys but the heartbeat and those of the rendezvous are written once: the first value stays.
+Each member adds its part to `seen` and `reports`. All other keys, but for the heartbeat and those
+of the rendezvous, are written once: the first value stays.
 """
 
 import time
@@ -111,18 +112,20 @@ class Round:
     def has_ended(self) -> bool:
         return self._has("ended")
 
-    def promise_report(self, member: int) -> None:
-        self._write_once(f"seen-{member}", True)
+    def promise_report(self, member: Node) -> None:
+        self._store.add(f"{self.number}/seen", member.id)
 
-    def has_promised_report(self, member: int) -> bool:
-        return self._has(f"seen-{member}")
+    def promised_reports(self) -> set[str]:
+        """The ids of the members that have promised one."""
+        return set(self._store.read_added(f"{self.number}/seen"))
 
-    def write_report(self, member: int, report: NodeReport) -> None:
-        self._write_once(f"report-{member}", asdict(report))
+    def write_report(self, member: Node, report: NodeReport) -> None:
+        self._store.add(f"{self.number}/reports", [member.id, asdict(report)])
 
-    def report(self, member: int) -> NodeReport | None:
-        stored = self._read(f"report-{member}")
-        return NodeReport(**stored) if stored else None
+    def reports(self) -> dict[str, NodeReport]:
+        """The reports so far, by the members' ids."""
+        stored = self._store.read_added(f"{self.number}/reports")
+        return {node_id: NodeReport(**report) for node_id, report in stored}
 
     def propose_plan(self, plan: RestartPlan) -> bool:
         """Returns whether this was the first plan. All nodes follow the first."""

@@ -77,6 +77,20 @@ class Store:
     def overwrite(self, key: str, value: Any) -> None:
         self._call(lambda client: client.set(key, json.dumps({"value": value})))
 
+    def add(self, key: str, value: Any) -> None:
+        """Add a value to the key's collection, which is read in one call however large it is."""
+        self._call(lambda client: client.append(key, json.dumps(value) + "\n"))
+
+    def read_added(self, key: str) -> list[Any]:
+        """The values that were added to the key, in no certain order."""
+
+        def read(client: dist.Store) -> bytes:
+            if isinstance(client, FolderStore):
+                return client.appended(key)
+            return client.get(key) if client.check([key]) else b""
+
+        return [json.loads(line) for line in self._call(read).splitlines()]
+
     def close(self) -> None:
         self._client = None
 

@@ -25,6 +25,7 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
+from ft import streams
 from ft.launcher import stop
 
 # torch imports the last two only when it makes an optimizer, or turns on deterministic kernels.
@@ -64,6 +65,7 @@ def fork_now() -> None:
     It does nothing if a fork server is running, or if forking is unsafe: when this process has
     other threads, or has initialised CUDA. The launcher then starts a new interpreter instead.
     """
+    streams.open_closed_ones()
     if _server._forkserver_pid or threading.active_count() > 1 or torch.cuda.is_initialized():
         return
     resource_tracker.ensure_running()  # before we block the signals: starting it unblocks them
@@ -102,16 +104,17 @@ def _serve(listener: socket.socket, alive_read: int, alive_write: int) -> NoRetu
         os._exit(0)
 
 
-def ensure_running() -> None:
-    """Start a fork server as a new interpreter, if none is running."""
+def ensure_running() -> bool:
+    """Start a fork server as a new interpreter, if none is running. Returns whether it did."""
     if _status() not in (None, psutil.STATUS_ZOMBIE):
-        return
+        return False
     kill()
     resource_tracker.ensure_running()
     # The server keeps the signals blocked, so that it survives one that is sent to the whole job.
     with stop.signals_blocked(), _same_import_path(), _nameless_socket():
         forkserver.ensure_running()
     atexit.register(kill)
+    return True
 
 
 def pid() -> int | None:

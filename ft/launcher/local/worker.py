@@ -22,7 +22,7 @@ from ft.errors import Exit, Fatal
 from ft.launcher.local import out_of_memory
 from ft.launcher.local.child import send
 from ft.launcher.outage import FolderCheck
-from ft.records import backlog, jsonl
+from ft.records import backlog, jsonl, landmark
 from ft.watchdog import heartbeat
 from ft.watchdog.hang_dump import HangDump
 
@@ -69,6 +69,7 @@ def main(
     """
     prepare_process(f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}")
     heartbeat.current = shared_heartbeat
+    landmark.expect_in(folder.folder)
     faulthandler.register(DUMP_AND_EXIT_SIGNAL, chain=True)
     # Python runs no signal handler while it waits in a collective. But it writes the number of each
     # signal to this pipe at once, so the launcher still learns of a request to stop.
@@ -114,7 +115,7 @@ def _run(work: Callable[..., int], args: Sequence[Any], folder: FolderCheck) -> 
     try:
         return WorkerResult(status=work(*args))
     except Exception as error:
-        # An outage has many faces: a missing file also looks like a damaged run, which is final.
+        # Check the folder first. In an outage files seem to be missing, and that is no damage.
         if problem := folder.problem(error):
             traceback.print_exc()
             return WorkerResult(error=f"could not use run.dir ({problem})", outage=problem)

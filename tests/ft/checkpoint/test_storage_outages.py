@@ -223,7 +223,12 @@ def store_random_tensors(stored, step, ranks, replicas):
 
 
 def digest_and_wait(group, folder, steps):
-    digests = [digest_together(Storage(str(folder)), step, group) for step in steps]
+    stored = Storage(str(folder))
+    read_shard = stored.read
+    shards_read = []
+    stored.read = lambda step, file: shards_read.append(step) or read_shard(step, file)
+    digests = [digest_together(stored, step, group) for step in steps]
+    assert shards_read.count(2) == 1  # of the three that step 2 has
     before = heartbeat.current.counter()
 
     def work():

@@ -139,7 +139,7 @@ def test_launchers_of_an_earlier_protocol_and_of_this_one_refuse_each_other(tmp_
         with pytest.raises(BlockingIOError):  # so it does not think that it is the first
             fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
         old.seek(0)
-        assert json.load(old)["settings"] == {"the launcher's protocol version": 4}
+        assert json.load(old)["settings"] == {"the launcher's protocol version": 5}
 
 
 @pytest.mark.parametrize(

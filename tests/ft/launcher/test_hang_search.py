@@ -74,6 +74,15 @@ def test_no_node_is_left_out_if_all_are_needed_or_the_hangs_are_far_apart(min_no
         assert [event["event"] for event in job.plan.events] == ["hang"]
 
 
+def test_only_the_hangs_before_the_search_cost_a_restart():
+    job = Job(16, 15)
+    costs = []
+    while job.nodes[-1] in job.plan.invited:
+        job.hang()
+        costs.append(job.plan.costs_a_restart)
+    assert costs == [True] * (HANGS_BEFORE_SEARCH - 1) + [False] * 16
+
+
 def test_all_nodes_come_back_if_the_hang_is_in_every_group():
     job = Job(4, 2)
     sizes = []

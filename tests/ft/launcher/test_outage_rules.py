@@ -39,7 +39,7 @@ def test_the_delay_doubles_until_there_is_progress(tmp_path, monkeypatch):
         return clock.seconds - began
 
     assert [delay() for _ in range(6)] == [0.25, 0.5, 1, 2, 4, 4]
-    with pytest.raises(Stopped, match=r"after 10 s without run\.dir=.*: Stale file handle"):
+    with pytest.raises(Stopped, match=r"use run\.dir=.* for 10 s: Stale file handle"):
         delay()
     waiter.reset()
     assert delay() == 0.25

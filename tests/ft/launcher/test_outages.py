@@ -106,6 +106,7 @@ def test_short_outages_cost_no_restart_and_no_row(start, reference, tmp_path):
     shutil.copytree(run.path, folder, dirs_exist_ok=True)
     os.close(descriptor)
     assert len(job.run.events("start")) == 4
+    assert len(job.run.events("failure")) == 3  # none was logged in the empty folder
     assert field(job.run, "restore")[0] >= 5
     assert harness.first_difference(reference, folder) is None
 
@@ -119,11 +120,50 @@ def test_a_lasting_outage_stops_the_job_with_its_cause(start, run, reference, tm
         in_mounts_of(job, "mount", "--bind", "-o", "ro", job.run.path, job.run.path)
         StepGate.path(job.run).unlink()
         assert job.wait() == Exit.STOPPED, job.output()
-        assert f"1 s without run.dir={job.run.path}: Read-only file system" in job.output()
+        assert f"use run.dir={job.run.path} for 1 s: Read-only file system" in job.output()
     assert len(job.run.events("start")) == 1
     resumed = run("launch.nproc=1").run
     # The rows that the stopped job could not write are lost, so compare only the state.
     assert field(resumed, "finish", "digest") == field(RunDir(reference), "finish", "digest")
+
+
+def test_a_launch_that_begins_in_an_outage_can_be_repeated(start, reference, tmp_path):
+    shutil.copytree(reference, tmp_path / "run")
+    (tmp_path / "new").mkdir()
+    for name, status in ("run", Exit.STOPPED), ("new", Exit.BAD_INPUT):
+        folder = tmp_path / name
+        read_only = private_namespace("--mount", f"mount --bind -o ro {folder} {folder}")
+        with start(command=[*read_only, *TRAIN], name=name) as job:
+            assert job.wait() == status
+            assert "Read-only file system" in job.output()
+
+
+def test_two_nodes_outlive_a_folder_that_is_moved_and_one_that_only_one_loses(
+    nodes, reference, tmp_path
+):
+    run = RunDir(tmp_path / "run")
+    gate = StepGate(until=4)
+    gate.write(run)
+    command = [*private_namespace("--mount", "true"), *TRAIN]
+    a, b = nodes("ab", "launch.max_restarts=0", "checkpoint.every=0", command=command)
+    a.wait_for("held", serial=gate.serial)
+
+    # The gate goes with the folder, so the ranks go on until they miss the run's files.
+    away = run.path.rename(tmp_path / "away")
+    wait_for_output(a, "the run's files are not there")
+    assert not run.path.exists()
+    gate.until = 11
+    gate.write(RunDir(away))
+    away.rename(run.path)
+    a.wait_for("held", serial=gate.serial)
+
+    # Now b cannot write its shard of the last step, nor a report that says why.
+    with covered(b, "--bind", "-o", "ro", run.path):
+        StepGate.path(run).unlink()
+        a.wait_for("waiting", reason="too few")
+    assert (a.wait(), b.wait()) == (0, 0)
+    assert not [cause for cause in field(run, "failure", "cause") if "lost" in cause]
+    assert harness.first_difference(reference, run.path) is None
 
 
 def test_a_launcher_that_is_stuck_in_a_read_still_obeys_sigterm(start, run, reference):
@@ -186,3 +226,16 @@ def test_bad_logs_and_a_dead_terminal_change_nothing(small, reference, tmp_path)
     for descriptor in unread, stdout, stderr:
         os.close(descriptor)
     assert harness.first_difference(reference, run.path) is None
+
+
+def test_closed_streams_and_logs_that_are_no_files_change_nothing(start, reference, tmp_path):
+    run = RunDir(tmp_path / "run")
+    run.path.mkdir()
+    closing = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "-"]
+    with start("launch.nproc=1", inject(("hang", 0, 5)), command=[*closing, *TRAIN]) as job:
+        job.wait_for("inject")
+        run.metrics_file.unlink()
+        run.metrics_file.symlink_to(os.devnull)  # which cannot be synced
+        job.signal_worker(0)
+        assert job.wait() == 0
+    assert field(run, "finish", "digest") == field(RunDir(reference), "finish", "digest")

@@ -56,9 +56,9 @@ def test_standbys_take_over_and_one_in_trouble_costs_only_a_cold_start(
         assert pids_of(job.wait_for("start", 4))[1] == well
         job.wait_for("restore", 3)
         stop(job)
+        assert "does not answer" in job.output()
     assert len(job.events("failure")) == 3
     assert len(job.events("leaving")) == 1
-    assert "does not answer" in job.output()
     ends_as_if_undisturbed(job.run)
 
 

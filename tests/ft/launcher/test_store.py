@@ -34,6 +34,16 @@ def test_of_many_equal_writes_just_one_is_the_first(open_store):
     assert [store.read("0/plan") for store in stores] == [[]] * 4
 
 
+def test_values_that_many_add_at_once_are_all_read(open_store):
+    stores = [open_store() for _ in range(8)]
+    assert stores[0].read_added("0/reports") == []
+    at_the_same_time(
+        functools.partial(store.add, "0/reports", [n, "a\nb"]) for n, store in enumerate(stores)
+    )
+    assert sorted(stores[0].read_added("0/reports")) == [[n, "a\nb"] for n in range(8)]
+    assert stores[0].read_added("1/reports") == []
+
+
 def test_an_overwritten_key_has_its_last_value_and_adds_no_files(open_store, tmp_path):
     writer = open_store()
     reader = open_store()

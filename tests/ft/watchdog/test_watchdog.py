@@ -212,3 +212,19 @@ def test_a_timeout_doubles_when_one_place_hangs_again(
 )
 def test_who_is_slow(seconds, slow):
     assert slow_ranks(seconds, 1.5) == slow
+
+
+def test_timeouts_from_another_number_of_ranks_are_scaled_until_this_one_has_its_own(tmp_path):
+    run = RunDir(tmp_path)
+    timeouts = Timeouts(WatchdogConfig(first_timeout=100), run, "w")
+
+    def step_timeout(world_size):
+        timeouts.read_events(world_size)
+        return timeouts.of("step")
+
+    run.log_event("limits", workload="w", world_size=8, seconds={"step": 10.0})
+    run.log_event("limits", workload="w", world_size="damaged", seconds={"step": 7.0})
+    assert [step_timeout(size) for size in (8, 2, 16, 512, 8)] == [10, 40, 20, 100, 10]
+    run.log_event("start", world_size=2, generation=2)
+    run.log_event("limits", workload="w", world_size=2, seconds={"step": 15.0})
+    assert [step_timeout(size) for size in (8, 2, 1)] == [10, 15, 30]
