@@ -13,6 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import data
 import ft
 import gpt
@@ -88,7 +90,10 @@ def pin(config: Config, run: ft.RunDir, corpus: Data) -> dict[str, Any]:
 def _pin_published(name: str, config: Config, run: ft.RunDir, corpus: Data) -> gpt.Pretrained:
     published = gpt.Pretrained(name).pinned()
     _check_shape(config.model, published, corpus.vocab_size)
-    published.weight_files()  # download now, because the watchdog could take it for a hang later
+    with torch.device("meta"):
+        model = config.model.build(corpus.vocab_size)
+    # This also downloads the weights. Later, the watchdog could take that for a hang.
+    published.check_weights(model)
     if tokenizer_name := published.tokenizer():
         _warn_if_other_tokens(data.make_tokenizer(tokenizer_name, ()), name, corpus, run)
     return published
@@ -122,7 +127,9 @@ def load(model: gpt.Model, pinned: dict[str, Any], group: ft.Group) -> None:
         if is_checkpoint:
             ft.Weights(**pinned).load_sharded(model, group)
         else:
-            fill = gpt.Pretrained(**pinned).initialiser(model)
+            # `pin` has checked the files. A run that an older version began must get the weights
+            # that it had, even from files that a new run would refuse.
+            fill = gpt.Pretrained(**pinned).initialiser(model, check=False)
             ft.initialise(model.named_parameters(), fill, seed=0)
     except HubUnreachableError as error:
         raise Stopped(f"run.init_from: {error}") from error
@@ -139,7 +146,11 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
     needed["document_mask"] = ours.document_mask  # the same
     # A shorter context fits too. It only leaves some positions unused.
     needed["block_size"] = min(ours.block_size, needed["block_size"])
-    fixes = [f"model.{key}={value}" for key, value in needed.items() if given.get(key) != value]
+    fixes = [
+        f"model.{key}={'null' if value is None else value}"
+        for key, value in needed.items()
+        if given.get(key) != value
+    ]
     if fixes:
         raise ft.InputError(
             f"run.init_from=hf:{published.name} needs {' '.join(fixes)}. "

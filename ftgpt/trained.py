@@ -1,6 +1,7 @@
 """Loads a run's model into one process on the CPU, to sample from it, evaluate it or export it."""
 
 import argparse
+import contextlib
 import statistics
 import sys
 import tempfile
@@ -126,14 +127,32 @@ class TrainedModel:
         return statistics.fmean(losses, weights=[targets.numel() for _, targets in batches])
 
     def export(self, folder: Path, dtype: torch.dtype) -> None:
-        """Convert the model to `dtype`, and write it with its tokenizer for `transformers`."""
-        tokenizer = self.tokenizer
+        """Write the model in `dtype`, with its tokenizer, for `transformers`.
+
+        If that is refused or fails, the folders that this call has made are removed again.
+        """
+        new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._export_into(folder, dtype)
+        except BaseException:
+            for path in new_folders:
+                with contextlib.suppress(OSError):  # it is not empty
+                    path.rmdir()
+            raise
+
+    def _export_into(self, folder: Path, dtype: torch.dtype) -> None:
+        tokenizer = self.tokenizer
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
             partial = Path(name)
-            model = self.model.to(dtype)
-            end_of_text = tokenizer.end_of_text
-            gpt.export(model, tokenizer.vocab_size, tokenizer.to_hub(), end_of_text, partial)
+            gpt.export(
+                self.model,
+                tokenizer.vocab_size,
+                tokenizer.to_hub(),
+                tokenizer.end_of_text,
+                partial,
+                dtype=dtype,
+            )
             # Move config.json last. Without it, nothing can load an incomplete export as a model.
             for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):
                 file.rename(folder / file.name)

@@ -1,7 +1,8 @@
 """Models, as plain single-device PyTorch. They know nothing of ranks, sharding or faults."""
 
 from gpt.base import Model, ModelConfig, ModelError
-from gpt.hub import Pretrained, export
+from gpt.exporting import export
+from gpt.hub import Pretrained
 from gpt.models import architectures
 from gpt.models.gpt2 import GPT, GPTConfig
 from gpt.sample import generate

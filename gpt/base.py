@@ -21,6 +21,10 @@ class ModelError(Exception):
     """A model cannot be read or written as the user asked. The message names the cause."""
 
 
+class MissingTensorError(ModelError):
+    """A published model's files lack a tensor that was asked for."""
+
+
 @dataclass
 class ModelConfig:
     """The keys that every architecture has. A subclass adds its own.
@@ -39,6 +43,12 @@ class ModelConfig:
     # Whether the model obeys `document_mask`. Each subclass must say so itself, because it may
     # build a model with other attention than its parent's.
     supports_document_mask: ClassVar[bool] = False
+    # The keys that `to_hub` writes, and the keys and buffers without which the logits are the same.
+    # An export as GPT-2 or Llama refuses any other, because `transformers` would leave it out.
+    exportable: ClassVar[frozenset[str]] = frozenset(
+        {"arch", "n_layer", "n_head", "n_embd", "block_size", "vocab_size"}
+        | {"dropout", "document_mask"}
+    )
 
     n_layer: int = 4
     n_head: int = 4
@@ -156,6 +166,33 @@ class Model(nn.Module):
     def weight_from_hub(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
         """The value of one parameter, given a way to read published tensors by their names."""
         return read(name)
+
+    def is_redundant_on_hub(self, name: str, read: Callable[[str], Tensor]) -> bool:
+        """Whether a published tensor that no parameter takes can be left out without a change."""
+        return False
+
+
+def read_tied(embedding: str, read: Callable[[str], Tensor]) -> Tensor:
+    """Read an embedding that is also the head. Some tools store it only under the head's name."""
+    try:
+        return read(embedding)
+    except MissingTensorError as error:
+        try:
+            return read("lm_head.weight")
+        except MissingTensorError:
+            raise error from None
+
+
+def check_tied(embedding: str, read: Callable[[str], Tensor]) -> None:
+    """Refuse a stored head that should be a copy of the embedding, and is not."""
+    if not read("lm_head.weight").equal(read(embedding)):
+        raise ModelError(f"it has tie_word_embeddings, but lm_head.weight is not {embedding}")
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    shown = ", ".join(names[:4])
+    return f"{shown} and {len(names) - 4} more" if len(names) > 4 else shown
 
 
 def require(published: Mapping[str, Any], key: str, *supported: Any) -> None:

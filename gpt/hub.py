@@ -1,24 +1,23 @@
-"""Reads and writes models in Hugging Face's layout, without importing `transformers`.
+"""Reads models in Hugging Face's layout, without importing `transformers`.
 
 Weights are always safetensors. Pickled weights are never loaded, because a pickle can run code.
 """
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import tokenizers
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from gpt import hub_tensors
 from gpt.base import Model, ModelConfig, ModelError
 from gpt.models import architectures
 
-_WEIGHTS = "model.safetensors"
+WEIGHTS_FILE = "model.safetensors"
 
 
 class HubUnreachableError(ModelError):
@@ -53,12 +52,19 @@ class Pretrained:
     def config(self) -> ModelConfig:
         """Return the ftgpt config that matches the model's `config.json`."""
         with self._as_model_error():
-            published = json.loads(self._file("config.json").read_bytes())
+            try:
+                published = self._json("config.json")
+            except FileNotFoundError:
+                self._refuse_an_adapter()
+                raise
             arch = published.get("model_type")
             known = architectures()
             if arch not in known:
                 raise ModelError(f"it is a {arch}, and ftgpt has {', '.join(known)}")
-            return known[arch].from_hub(published)
+            config = known[arch].from_hub(published)
+            if problem := next(config.problems(), None):
+                raise ModelError(problem)
+            return config
 
     def tokenizer(self) -> str | None:
         """Return the `data.tokenizer` for this model, or None for a folder with no tokenizer."""
@@ -70,46 +76,68 @@ class Pretrained:
     def weight_files(self) -> dict[str, Path]:
         """Map each tensor's name to its file. Downloads the files that are not in the cache."""
         with self._as_model_error():
-            file_of_tensor: dict[str, Path] = {}
-            for file in self._safetensors_files():
-                names = safe_open(file, "pt").keys()
-                file_of_tensor |= dict.fromkeys(names, file)
-            return file_of_tensor
+            files = self._safetensors_files()
+            return {name: file for file in files for name in hub_tensors.tensor_names(file)}
+
+    def check_weights(self, model: Model) -> None:
+        """Refuse the files, unless `model` becomes the published model when they fill it.
+
+        The model may be on the meta device. Downloads the files that are not in the cache.
+        """
+        with self._as_model_error():
+            self._refuse_an_adapter()
+            hub_tensors.check_tensors(model, self._safetensors_files())
+
+    def initialiser(self, model: Model, *, check: bool = True) -> Callable[[str, Tensor], None]:
+        """Return a function like `model.init_tensor` that fills a parameter from the files.
+
+        Args:
+            model: The model whose parameters are to be filled.
+            check: Whether to call `check_weights` first.
+        """
+        if check:
+            self.check_weights(model)
+        read = functools.partial(hub_tensors.read_tensor, files=self.weight_files())
+
+        def fill(name: str, tensor: Tensor) -> None:
+            with self._as_model_error():
+                value = hub_tensors.value_of(model, name, tensor.shape, read)
+            tensor.copy_(value)
+
+        return fill
+
+    def _refuse_an_adapter(self) -> None:
+        """`transformers` would add an adapter to the weights, even to those that lie beside it."""
+        # A model that is in the cache stays usable while the Hub is away.
+        with contextlib.suppress(FileNotFoundError, HubUnreachableError):
+            self._file("adapter_config.json")
+            raise ModelError(
+                "its adapter_config.json makes it a PEFT adapter. Merge it into its base model "
+                "with PEFT's merge_and_unload(), and save the result in a new folder"
+            )
 
     def _safetensors_files(self) -> list[Path]:
         """Return the model's one file of weights, or else the files that its index lists."""
         try:
-            return [self._file(_WEIGHTS)]
+            return [self._file(WEIGHTS_FILE)]
         except (FileNotFoundError, HubUnreachableError) as error:
             try:  # even if the Hub is away, the cache may have the index
-                index = json.loads(self._file(f"{_WEIGHTS}.index.json").read_bytes())
+                index = self._json(f"{WEIGHTS_FILE}.index.json")
             except FileNotFoundError:
                 if isinstance(error, HubUnreachableError):
                     raise error from None
                 raise ModelError(f"{error}; ftgpt loads no pickled weights") from None
+        if not index.get("weight_map"):
+            raise ModelError(f"its {WEIGHTS_FILE}.index.json has no weight_map")
         # Only the last part of each path is used, so an index cannot point outside its folder.
-        return [self._file(Path(path).name) for path in set(index["weight_map"].values())]
+        names = {Path(path).name for path in index["weight_map"].values()}
+        return [self._file(name) for name in sorted(names)]
 
-    def initialiser(self, model: Model) -> Callable[[str, Tensor], None]:
-        """Return a function like `model.init_tensor` that fills a parameter from the files."""
-        files = self.weight_files()
-
-        def read(name: str) -> Tensor:
-            # A model that was saved without its head has `h.0...` in place of `transformer.h.0...`.
-            key = name if name in files else name.partition(".")[2]
-            if key not in files:
-                raise ModelError(f"it has no tensor {name}")
-            with safe_open(files[key], "pt") as file:
-                return file.get_tensor(key)
-
-        def fill(name: str, tensor: Tensor) -> None:
-            with self._as_model_error():
-                value = model.weight_from_hub(name, read)
-                if value.shape != tensor.shape:
-                    raise ModelError(f"{name} is {[*value.shape]}, and here {[*tensor.shape]}")
-            tensor.copy_(value)
-
-        return fill
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return json.loads(self._file(name).read_bytes())
+        except json.JSONDecodeError as error:
+            raise ModelError(f"its {name} is not JSON: {error}") from error
 
     def _file(self, name: str) -> Path:
         """Return the local path of one of the model's files, or raise `FileNotFoundError`."""
@@ -158,54 +186,3 @@ def _outage_behind(error: BaseException | None) -> BaseException | None:
 
 def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def export(
-    model: Model, vocab_size: int, tokenizer: tokenizers.Tokenizer | None, end: int, folder: Path
-) -> None:
-    """Write the files that `from_pretrained` of `transformers` needs.
-
-    Args:
-        model: An unsharded model. Its weights are written in the dtype that they have.
-        vocab_size: The number of ids that the tokenizer has.
-        tokenizer: The tokenizer to write with the model, or None.
-        end: The end-of-text id. It is ignored if there is no tokenizer.
-        folder: An existing folder to write into.
-    """
-    config = {"model_type": model.config.arch, **model.config.to_hub(vocab_size)}
-    weights = {name: tensor.contiguous() for name, tensor in model.weights_to_hub().items()}
-    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    block_size = model.config.block_size
-    # In training, documents follow one another. So the token that ends one also begins the next.
-    end_id = end if tokenizer else None
-    special_ids = {"bos_token_id": end_id, "eos_token_id": end_id}
-
-    config |= special_ids | {"pad_token_id": None, "dtype": dtype}
-    generation_config = special_ids | {"pad_token_id": end_id, "max_length": block_size}
-    _write_json(folder / "config.json", config)
-    _write_json(folder / "generation_config.json", generation_config)
-    if tokenizer:
-        _export_tokenizer(tokenizer, end, block_size, folder)
-    save_file(weights, folder / _WEIGHTS, metadata={"format": "pt"})
-    # safetensors makes its file readable only by its owner. Give it the other files' permissions.
-    (folder / _WEIGHTS).chmod((folder / "config.json").stat().st_mode)
-
-
-def _export_tokenizer(
-    tokenizer: tokenizers.Tokenizer, end: int, block_size: int, folder: Path
-) -> None:
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {
-        # This general class loads tokenizer.json unchanged. GPT-2's or Llama's would rebuild it.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": tokenizer.id_to_token(end),
-        "eos_token": tokenizer.id_to_token(end),
-        "model_max_length": block_size,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    _write_json(folder / "tokenizer_config.json", config)
-
-
-def _write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n")

@@ -83,6 +83,11 @@ def test_the_manuals_ema_its_key_and_the_mixture_of_experts_survive_a_kill(start
     train("launch.nproc=1", "train.steps=13", "train.ema_decay=0.9", name="hurt")
     assert hurt.events("decision")[-1]["settings"]["train.ema_decay"] == 0.9
 
+    export = [sys.executable, "-m", "ftgpt", "export", hurt.path, tmp_path / "out"]
+    refused = subprocess.run(export, cwd=fork, capture_output=True, text=True)
+    assert refused.returncode == 2
+    assert "LlamaForCausalLM has no place for model.layers.0.mlp.router" in refused.stderr
+
 
 @pytest.fixture
 def train_py_with(small, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """GPT-2's architecture, with the parameter names of the published weights."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,9 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpt import documents
-from gpt.base import Model, ModelConfig, Weights, require
+from gpt.base import Model, ModelConfig, Weights, check_tied, read_tied, require
+from gpt.published import PublishedGPT2
 
 _TRANSPOSED_ON_HUB = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
+# These are `transformers`' names for one function, GELU's approximation with tanh.
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
 
 
 @dataclass
@@ -24,6 +28,7 @@ class GPTConfig(ModelConfig):
     """
 
     supports_document_mask = True
+    exportable = ModelConfig.exportable | {"bias"}
 
     arch: str = "gpt2"
     bias: bool = True
@@ -43,14 +48,15 @@ class GPTConfig(ModelConfig):
 
     @classmethod
     def from_hub(cls, published: Mapping[str, Any]) -> Self:
-        require(published, "activation_function", "gelu_new", "gelu_pytorch_tanh")
-        require(published, "n_inner", 4 * published["n_embd"])
+        theirs = PublishedGPT2.read(published)
+        require(published, "activation_function", *_TANH_GELUS)
+        require(published, "n_inner", 4 * theirs.n_embd)
         require(published, "layer_norm_epsilon", 1e-5)
         require(published, "scale_attn_by_inverse_layer_idx", False)
         for key in "scale_attn_weights", "tie_word_embeddings":
             require(published, key, True)
-        shape = {key: published[key] for key in ("n_layer", "n_head", "n_embd", "vocab_size")}
-        return cls(**shape, block_size=published["n_positions"])
+        shape = {key: getattr(theirs, key) for key in ("n_layer", "n_head", "n_embd", "vocab_size")}
+        return cls(**shape, block_size=theirs.n_positions)
 
 
 class Attention(nn.Module):
@@ -162,7 +168,21 @@ class GPT(Model):
         return weights
 
     def weight_from_hub(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        if name == "wte.weight":
+            return read_tied("transformer.wte.weight", read)
         tensor = read(f"transformer.{name}")
         if name == "wpe.weight":
             return tensor[: self.config.block_size]
         return tensor.T if name.endswith(_TRANSPOSED_ON_HUB) else tensor
+
+    def is_redundant_on_hub(self, name: str, read: Callable[[str], Tensor]) -> bool:
+        if name == "lm_head.weight":
+            check_tied("transformer.wte.weight", read)
+            return True
+        # Older versions of `transformers` stored the causal mask, and the score of a masked key.
+        if re.fullmatch(r"(transformer\.)?h\.\d+\.attn\.bias", name):
+            mask = read(name)
+            return mask.dim() == 4 and mask.equal(torch.ones_like(mask).tril())
+        if re.fullmatch(r"(transformer\.)?h\.\d+\.attn\.masked_bias", name):
+            return bool((read(name) < -9000).all())  # it is -10,000, perhaps rounded to bf16
+        return False

@@ -1,16 +1,19 @@
 """Llama's architecture: rotary positions, RMSNorm, SwiGLU and grouped-query attention."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpt import documents
-from gpt.base import Model, ModelConfig, Weights, require
+from gpt import documents, rotary
+from gpt.base import Model, ModelConfig, ModelError, Weights, check_tied, read_tied, require
+from gpt.published import PublishedLlama
 
 _HUB_KEYS = {
     "n_layer": "num_hidden_layers",
@@ -23,11 +26,22 @@ _HUB_KEYS = {
     "norm_eps": "rms_norm_eps",
     "tied": "tie_word_embeddings",
 }
+_HUB_ROPE_KEYS = {
+    "rope_factor": "factor",
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+    "rope_original_block_size": "original_max_position_embeddings",
+}
+# The keys that each `rope_type` reads.
+_ROPE_TYPES = {"default": (), "linear": ("rope_factor",), "llama3": tuple(_HUB_ROPE_KEYS)}
 
 
 @dataclass
 class LlamaConfig(ModelConfig):
     supports_document_mask = True
+    exportable = ModelConfig.exportable.union(
+        _HUB_KEYS, _HUB_ROPE_KEYS, ["head_dim", "rope_theta", "rope_type"]
+    )
 
     arch: str = "llama"
     n_kv_head: int | None = None  # by default, one for each query head
@@ -35,6 +49,16 @@ class LlamaConfig(ModelConfig):
     rope_theta: float = 10000.0
     norm_eps: float = 1e-5
     tied: bool = False  # whether the head is the embedding
+    head_dim: int | None = None  # the channels of an attention head; by default n_embd / n_head
+    rope_type: str = "default"  # or linear or llama3, which stretch the positions: gpt/rotary.py
+    rope_factor: float = 1.0
+    rope_low_freq_factor: float = 1.0
+    rope_high_freq_factor: float = 4.0
+    rope_original_block_size: int = 8192
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.n_embd // self.n_head
 
     @property
     def kv_heads(self) -> int:
@@ -48,36 +72,85 @@ class LlamaConfig(ModelConfig):
         return Llama(self, vocab_size)
 
     def problems(self) -> Iterator[str]:
-        for name in "n_kv_head", "n_hidden", "rope_theta", "norm_eps":
+        for name in "n_kv_head", "n_hidden", "head_dim", "rope_theta", "norm_eps", *_HUB_ROPE_KEYS:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 yield f"model.{name} must be above 0, not {value}"
         if self.n_head % self.kv_heads:
             yield f"model.n_head={self.n_head} must be a multiple of n_kv_head={self.n_kv_head}"
-        if self.n_embd // self.n_head % 2:
-            yield "model.n_embd over model.n_head must be even, as channels are rotated in pairs"
+        if self.head_size % 2:
+            name = "model.head_dim" if self.head_dim else "model.n_embd over model.n_head"
+            yield f"{name} must be even, as channels are rotated in pairs"
+        if self.rope_type not in _ROPE_TYPES:
+            yield f"model.rope_type must be one of {', '.join(_ROPE_TYPES)}, not {self.rope_type!r}"
+            return
+        for name in _HUB_ROPE_KEYS:
+            is_set = getattr(self, name) != getattr(LlamaConfig, name)
+            if is_set and name not in _ROPE_TYPES[self.rope_type]:
+                yield f"model.{name} has no effect with model.rope_type={self.rope_type}"
+        if self.rope_high_freq_factor <= self.rope_low_freq_factor:
+            yield "model.rope_high_freq_factor must be above model.rope_low_freq_factor"
+
+    def rope_frequencies(self, device: torch.device) -> Tensor:
+        """The angle by which each pair of channels turns from one position to the next."""
+        frequencies = rotary.frequencies(self.head_size, self.rope_theta, device)
+        if self.rope_type == "linear":
+            return frequencies / self.rope_factor
+        if self.rope_type == "llama3":
+            return rotary.llama3_scaled(
+                frequencies,
+                self.rope_factor,
+                self.rope_original_block_size,
+                self.rope_low_freq_factor,
+                self.rope_high_freq_factor,
+            )
+        return frequencies
 
     def to_hub(self, vocab_size: int) -> dict[str, Any]:
-        return {theirs: getattr(self, ours) for ours, theirs in _HUB_KEYS.items()} | {
+        config = {theirs: getattr(self, ours) for ours, theirs in _HUB_KEYS.items()} | {
             "architectures": ["LlamaForCausalLM"],
             "vocab_size": self.vocab_size or vocab_size,
             "num_key_value_heads": self.kv_heads,
             "intermediate_size": self.hidden,
+            "head_dim": self.head_size,
             "rope_theta": self.rope_theta,
         }
+        # Version 4 of `transformers` would ignore `rope_parameters`. Both read `rope_scaling`.
+        if keys := _ROPE_TYPES[self.rope_type]:
+            scaling = {_HUB_ROPE_KEYS[key]: getattr(self, key) for key in keys}
+            config["rope_scaling"] = {"rope_type": self.rope_type, **scaling}
+        return config
 
     @classmethod
     def from_hub(cls, published: Mapping[str, Any]) -> Self:
-        rope = published.get("rope_parameters") or published.get("rope_scaling") or {}
-        published = {"rms_norm_eps": 1e-6, "rope_theta": cls.rope_theta, **published, **rope}
-        given = {ours: published[key] for ours, key in _HUB_KEYS.items() if key in published}
-        config = cls(**given, rope_theta=float(published["rope_theta"]))
-        require(published, "head_dim", config.n_embd // config.n_head)
-        require(published, "hidden_act", "silu")
-        for key in "rope_type", "type":
-            require(published, key, "default")
+        theirs = PublishedLlama.read(published)
+        require(published, "hidden_act", "silu", "swish")  # two names of one function
         for key in "attention_bias", "mlp_bias":
             require(published, key, False)
+        values = {ours: getattr(theirs, key) for ours, key in _HUB_KEYS.items()}
+        config = cls(**values, **_rope_from_hub(theirs.rope()))
+        if theirs.head_dim != config.head_size:
+            config.head_dim = theirs.head_dim
         return config
+
+
+def _rope_from_hub(rope: dict[str, Any]) -> dict[str, Any]:
+    """The values of our `rope_*` keys, from a published model's `rope_parameters`."""
+    require(rope, "rope_type", *_ROPE_TYPES)
+    rope_type = rope["rope_type"]
+    our_name = {_HUB_ROPE_KEYS[key]: key for key in _ROPE_TYPES[rope_type]}
+    our_name |= {"rope_type": "rope_type", "rope_theta": "rope_theta"}
+    if missing := [key for key in our_name if key not in rope]:
+        raise ModelError(f"its rope_type={rope_type!r} lacks {', '.join(missing)}")
+    values = {}
+    for key, value in rope.items():
+        if key not in our_name:
+            raise ModelError(f"ftgpt does not support {key}={value!r} with rope_type={rope_type!r}")
+        kind = type(getattr(LlamaConfig, our_name[key]))
+        try:
+            values[our_name[key]] = msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"its rotary positions have a bad {key}: {error}") from error
+    return values
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -88,12 +161,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.head_size = config.n_embd // config.n_head
+        self.head_size = config.head_size
         self.dropout = config.dropout
-        self.q_proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
+        self.q_proj = nn.Linear(config.n_embd, config.n_head * self.head_size, bias=False)
         self.k_proj = nn.Linear(config.n_embd, config.kv_heads * self.head_size, bias=False)
         self.v_proj = nn.Linear(config.n_embd, config.kv_heads * self.head_size, bias=False)
-        self.o_proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
+        self.o_proj = nn.Linear(config.n_head * self.head_size, config.n_embd, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = (
@@ -165,9 +238,7 @@ class Llama(Model):
         They need not start again with each document, because attention sees only their differences.
         """
         # The angles are fp32 at any precision: bf16 cannot tell position 256 from 257.
-        head_size = self.config.n_embd // self.config.n_head
-        exponents = torch.arange(0, head_size, 2, device=tokens.device) / head_size
-        frequencies = 1 / self.config.rope_theta**exponents
+        frequencies = self.config.rope_frequencies(tokens.device)
         angles = torch.arange(tokens.size(1), device=tokens.device)[:, None] * frequencies
         return angles.cos(), angles.sin()
 
@@ -188,11 +259,39 @@ class Llama(Model):
         else:
             tensor.normal_(std=0.02)
 
+    def flops_per_token(self, vocab_size: int) -> int:
+        # The base class takes the heads together to be `n_embd` wide.
+        config = self.config
+        extra_width = config.n_head * config.head_size - config.n_embd
+        extra = 12 * config.n_layer * extra_width * config.block_size
+        return super().flops_per_token(vocab_size) + extra
+
     def weights_to_hub(self) -> Weights:
         return {_hub_name(name): tensor for name, tensor in self.state_dict().items()}
 
     def weight_from_hub(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        if name == "embed_tokens.weight" and self.config.tied:
+            return read_tied(_hub_name(name), read)
         return read(_hub_name(name))
+
+    def is_redundant_on_hub(self, name: str, read: Callable[[str], Tensor]) -> bool:
+        if name == "lm_head.weight":
+            check_tied("model.embed_tokens.weight", read)
+            return True
+        if re.fullmatch(r"(model\.)?(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq", name):
+            self._check_frequencies(name, read(name).float())
+            return True
+        return False
+
+    def _check_frequencies(self, name: str, stored: Tensor) -> None:
+        """Older versions of `transformers` stored them, before or after the scaling."""
+        config = self.config
+        plain = rotary.frequencies(config.head_size, config.rope_theta, stored.device)
+        for ours in plain, config.rope_frequencies(stored.device):
+            # The margins are for the rounding to bf16 or fp16.
+            if stored.shape == ours.shape and stored.allclose(ours, rtol=1e-2, atol=1e-7):
+                return
+        raise ModelError(f"its {name} does not follow from its rope_theta={config.rope_theta}")
 
 
 def _hub_name(name: str) -> str:

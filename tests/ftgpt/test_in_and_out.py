@@ -1,14 +1,18 @@
 """`ftgpt sample`, `eval` and `export` on real runs, and `run.init_from` of what they export."""
 
+import json
 import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import LLAMA, flip_bit, inject
 
+import gpt
 from ft import harness
+from gpt.models.llama import LlamaConfig
 
 pytestmark = pytest.mark.job
 
@@ -71,6 +75,36 @@ def test_a_sample_follows_its_seed_and_bad_input_is_refused(reference, ftgpt, tm
     flip_bit(next(copy.glob("checkpoints/*/*.safetensors")))
     assert "fails its checksum" in ftgpt("export", copy, tmp_path / "out", status=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_refused_export_leaves_no_folder(reference, ftgpt, tmp_path, monkeypatch):
+    hidden = gpt.GPT.hidden
+    monkeypatch.setattr(gpt.GPT, "hidden", lambda self, tokens: hidden(self, tokens).relu())
+    assert "other logits" in ftgpt("export", reference, tmp_path / "new/out", status=2)
+    assert not (tmp_path / "new").exists()
+
+
+def test_files_that_a_new_run_refuses_still_serve_a_run_that_has_begun(run, ftgpt, tmp_path):
+    """An older version began runs from such files. A replay reads them again, at step 0."""
+    folder = tmp_path / "model"
+    folder.mkdir()
+    scaling = {"rope_type": "llama3", "rope_factor": 8.0, "rope_original_block_size": 16}
+    config = LlamaConfig(2, 2, 22, 13, head_dim=8, **scaling)
+    gpt.export(config.build(257), 257, None, 256, folder)
+    tune = [f"run.init_from=hf:{folder}", "launch.nproc=1", "train.steps=2"]
+    begun = run(*tune).run
+    assert scaling.items() < begun.first_config()["model"].items()
+
+    weights, keys = folder / "model.safetensors", folder / "config.json"
+    save_file(load_file(weights) | {"lm_head.weight_scale": torch.ones(1)}, weights)
+    assert "no place for its lm_head.weight_scale" in run(*tune, name="new", status=2).output
+    quantized = {"quantization_config": {"quant_method": "compressed-tensors"}}
+    keys.write_text(json.dumps(json.loads(keys.read_text()) | quantized))
+    assert "quantization" in run(*tune, name="new", status=2).output
+
+    assert run(*tune, "train.steps=3").run.events("restore")[-1]["step"] == 2
+    ftgpt("replay", begun.path, "--into", tmp_path / "again")
+    assert harness.first_difference(begun.path, tmp_path / "again") is None
 
 
 def test_weights_trained_on_other_tokens_get_a_warning_whose_advice_works(run, reference):

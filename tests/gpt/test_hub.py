@@ -4,32 +4,13 @@ import json
 
 import pytest
 import torch
+from hub_models import imported, randomised
 
 import gpt
 from data.tokenizer import ByteTokenizer, CharTokenizer
 from gpt.models.llama import LlamaConfig
 
 TOKENS = torch.arange(22).view(2, 11) * 11
-
-
-def randomised(model):
-    """Give every parameter large random values. Gains of 1 and biases of 0 would hide mistakes."""
-    torch.manual_seed(0)
-    for parameter in model.requires_grad_(False).parameters():
-        parameter.normal_(std=0.3)
-    return model.eval()
-
-
-def imported(folder, **changes):
-    """Load the model in a folder, after making `changes` to its config."""
-    published = gpt.Pretrained(str(folder))
-    config = published.config()
-    vars(config).update(changes)
-    model = config.build(0).requires_grad_(False).eval()
-    fill = published.initialiser(model)
-    for name, parameter in model.named_parameters():
-        fill(name, parameter)
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +77,7 @@ def test_an_exported_tokenizer_gives_the_same_ids(transformers, tmp_path, config
         (gpt.GPTConfig(1, 1, 8), {"model_type": "bert"}, "it is a bert"),
         (gpt.GPTConfig(1, 1, 8), {"n_layer": 2}, r"no tensor transformer\.h\.1"),
         (gpt.GPTConfig(1, 1, 8), {"n_embd": 4}, r"is \[9, 8\], and here \[9, 4\]"),
-        (LlamaConfig(1, 1, 8), {"rope_scaling": {"rope_type": "llama3"}}, "rope_type='llama3'"),
+        (LlamaConfig(1, 1, 8), {"rope_scaling": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         (LlamaConfig(1, 1, 8), {"attention_bias": True}, "attention_bias"),
     ],
 )

@@ -1,0 +1,80 @@
+"""Writes a model in Hugging Face's layout, for `from_pretrained` of `transformers`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from safetensors.torch import save_file
+
+from gpt.base import Model
+from gpt.export_checks import check_export, target_of
+from gpt.hub import WEIGHTS_FILE
+
+
+def export(
+    model: Model,
+    vocab_size: int,
+    tokenizer: tokenizers.Tokenizer | None,
+    end: int,
+    folder: Path,
+    *,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Write the files that `from_pretrained` of `transformers` needs.
+
+    Raises `ModelError`, and writes nothing, if the files would load as another model.
+
+    Args:
+        model: An unsharded model.
+        vocab_size: The number of ids that the tokenizer has.
+        tokenizer: The tokenizer to write with the model, or None.
+        end: The end-of-text id. It is ignored if there is no tokenizer.
+        folder: An existing folder to write into.
+        dtype: The type in which to write the weights. By default, the one that they have.
+    """
+    config = {"model_type": model.config.arch, **model.config.to_hub(vocab_size)}
+    if target := target_of(config):  # a subclass that inherits `to_hub` has another `arch`
+        config["model_type"] = target.model_type
+    check_export(model, config, vocab_size)
+
+    weights = {}
+    for name, tensor in model.weights_to_hub().items():
+        converted = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+        weights[name] = converted.contiguous()
+    dtype_name = str(dtype or next(model.parameters()).dtype).removeprefix("torch.")
+    block_size = model.config.block_size
+    # In training, documents follow one another. So the token that ends one also begins the next.
+    end_id = end if tokenizer else None
+    special_ids = {"bos_token_id": end_id, "eos_token_id": end_id}
+
+    config |= special_ids | {"pad_token_id": None, "dtype": dtype_name}
+    generation_config = special_ids | {"pad_token_id": end_id, "max_length": block_size}
+    _write_json(folder / "config.json", config)
+    _write_json(folder / "generation_config.json", generation_config)
+    if tokenizer:
+        _export_tokenizer(tokenizer, end, block_size, folder)
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    # safetensors makes its file readable only by its owner. Give it the other files' permissions.
+    (folder / WEIGHTS_FILE).chmod((folder / "config.json").stat().st_mode)
+
+
+def _export_tokenizer(
+    tokenizer: tokenizers.Tokenizer, end: int, block_size: int, folder: Path
+) -> None:
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        # This general class loads tokenizer.json unchanged. GPT-2's or Llama's would rebuild it.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": tokenizer.id_to_token(end),
+        "eos_token": tokenizer.id_to_token(end),
+        "model_max_length": block_size,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    _write_json(folder / "tokenizer_config.json", config)
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,27 @@
+"""The frequencies of rotary positions, in radians per token."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def frequencies(head_size: int, theta: float, device: torch.device) -> Tensor:
+    """One frequency for each pair of channels, falling from 1 towards `1 / theta`."""
+    exponents = torch.arange(0, head_size, 2, device=device) / head_size
+    return 1 / theta**exponents
+
+
+def llama3_scaled(plain: Tensor, factor: float, context: int, low: float, high: float) -> Tensor:
+    """Slow the low frequencies down, as Llama 3.1 does to reach a longer context.
+
+    Args:
+        plain: The frequencies with which the model was first trained.
+        factor: Divides the low frequencies.
+        context: The context length with which the model was first trained.
+        low: A frequency is low if it makes fewer turns than this within `context` tokens.
+        high: A frequency stays as it is if it makes more turns than this. Others get a blend.
+    """
+    turns = plain * context / (2 * math.pi)
+    share_kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return share_kept * plain + (1 - share_kept) * plain / factor
