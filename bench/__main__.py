@@ -9,7 +9,7 @@ import statistics
 import sys
 from collections.abc import Iterator
 
-from bench import faults, memory, speed, stall
+from bench import faults, memory, speed, stall, traffic
 from bench.figures import COLUMNS, header, machine
 from bench.workspace import Measured, interruptible, workspace
 
@@ -43,6 +43,11 @@ def _recovery() -> Iterator[object]:
         yield from faults.recovery(place, rounds=3)
 
 
+def _standby() -> Iterator[object]:
+    with workspace(CPU, "parallel.compile=true") as place:
+        yield faults.standby(place, rounds=2)
+
+
 def _goodput() -> Iterator[object]:
     save_ms = statistics.median(stall.added(_save_costs("0.8M"), stall.THEIRS))
     with workspace(CPU) as place:
@@ -62,14 +67,21 @@ def _memory() -> Iterator[object]:
         yield from memory.rows(place, [1, 2, 4])
 
 
-# Each yields the lines to print. The last two begin tables of their own, so the order is fixed.
+def _traffic() -> Iterator[object]:
+    yield ""
+    yield from traffic.rows()
+
+
+# Each yields the lines to print. The last three begin tables of their own, so the order is fixed.
 MEASURES = {
     "speed": _speed,
     "start": _start,
     "recovery": _recovery,
+    "standby": _standby,
     "goodput": _goodput,
     "stall": _stall,
     "memory": _memory,
+    "traffic": _traffic,
 }
 
 
@@ -82,7 +94,7 @@ def main() -> int:
         parser.error(f"there is no {', '.join(unknown)}; choose from {choices}")
 
     print(machine("cpu"), flush=True)
-    if chosen != {"memory"}:
+    if chosen - {"memory", "traffic"}:
         print(f"\n{header(*COLUMNS)}", flush=True)
     for name, measure in MEASURES.items():
         if name in chosen:

@@ -29,18 +29,32 @@ UNITS = {"Goodput": "%", "Goodput without drift": "%", "Useful work": "tokens/s"
 TORCHRUN = "torchrun with DCP"
 
 
-def recovery_times(job: Job, ranks: int, kills: int = 3) -> list[float]:
-    """Kill workers of `job`, and return the seconds from each kill to the next finished step."""
+def recovery_times(job: Job, ranks: int, kills: int = 3, standbys: bool = False) -> list[float]:
+    """Kill workers of `job`, and return the seconds from each kill to the next finished step.
+
+    With `standbys`, each kill waits until a new set of them is ready.
+    """
     steps = Steps(job)
     recovered_at = 0.0
     seconds = []
     for number in range(kills):
         steps.wait(SETTLED_STEPS, after=recovered_at)
+        if standbys:
+            _wait_for_standbys(job, number + 1)
         killed_at = _signal_rank(job, number % ranks, signal.SIGKILL)
         # Look for a step after the restart, since the old workers may still log one.
         recovered_at = steps.wait(after=_wait_for_restart(job, killed_at))["time"]
         seconds.append(recovered_at - killed_at)
     return seconds
+
+
+def _wait_for_standbys(job: Job, count: int) -> None:
+    def are_ready() -> bool:
+        if trouble := [row for row in job.events("warning") if "standby" in row["message"]]:
+            raise RuntimeError(trouble[0]["message"])
+        return len(job.events("standby")) >= count
+
+    job.wait_until(are_ready, "the standbys", every_s=0.25)
 
 
 def _wait_for_restart(job: Job, after: float) -> float:
@@ -64,6 +78,19 @@ def recovery(workspace: Workspace, rounds: int) -> Iterator[Comparison]:
         with workspace.torchrun(save_every=SETTLED_STEPS // 2) as job:
             theirs += recovery_times(job, workspace.ranks)
     yield Comparison("SIGKILL to the next step", ours, TORCHRUN, theirs, "s", inverse=True)
+
+
+def standby(workspace: Workspace, rounds: int, kills: int = 3) -> Comparison:
+    """Compare restarts with and without standbys. Both find the disk's compile cache warm."""
+    warm: list[float] = []
+    cold: list[float] = []
+    for _ in range(rounds):
+        with workspace.ftgpt("launch.standby=false") as job:
+            cold += recovery_times(job, workspace.ranks, kills)
+        with workspace.ftgpt("launch.standby=true") as job:
+            warm += recovery_times(job, workspace.ranks, kills, standbys=True)
+    measure = "SIGKILL to the next step, compiled"
+    return Comparison(measure, warm, "no standbys", cold, "s", inverse=True)
 
 
 def goodput(workspace: Workspace, rounds: int, save_s: float) -> Iterator[Comparison]:

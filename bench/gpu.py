@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 
 from bench import faults
-from bench.figures import COLUMNS, Comparison, header, machine, median
+from bench.figures import COLUMNS, Comparison, header, machine
 from bench.tokens import write_corpus
 from bench.turns import WARM_UP_STEPS, paused_jobs, rate_between, take_turns_by_steps
 from bench.workspace import StartJob, Steps, Workspace, interruptible, workspace
@@ -38,14 +38,16 @@ PART_LIMITS_S = {
     "compile": 180,
     "gpt2": 120,
     "snapshots": 100,
+    "recovery": 150,
     "llama": 180,
+    "grouped_sum": 80,
     "attention": 100,
-    "recovery": 100,
 }
 
 EVERY_JOB = ["launch.nproc=1", "parallel.precision=bf16", "wandb.mode=disabled"]
 EVERY_JOB += ["parallel.compile=true", "parallel.loss=fused"]  # the defaults on a GPU
 EVERY_JOB += ["launch.max_restarts=1"]  # a job that fails should say so soon
+EVERY_JOB += ["launch.standby=false"]  # a warm-up would share the GPU with the first timed steps
 MODELS = {
     "gpt2": ["model=gpt2", "train.micro_batch=16", "train.global_batch=64"],
     "llama": ["model=llama_1b", "train.micro_batch=4", "train.global_batch=32"],
@@ -149,10 +151,24 @@ class Parts:
 
     def recovery(self) -> Iterator[object]:
         saves = ["checkpoint.every=0", "checkpoint.memory_every=1"]
-        with self._workspace("recovery", "gpt2", *saves) as place, place.ftgpt() as job:
-            seconds = faults.recovery_times(job, ranks=1, kills=2 if self._on_gpu else 1)
-            title = _title("GPT-2 124M", job)
-        yield f"\n{title}, from a SIGKILL to the next step: {median(seconds, 's')}"
+        with self._workspace("recovery", "gpt2", *saves) as place:
+            comparison = faults.standby(place, rounds=1, kills=2 if self._on_gpu else 1)
+        comparison.measure = "GPT-2 124M, from a SIGKILL to the next step"
+        yield comparison
+
+    def grouped_sum(self) -> Iterator[object]:
+        """What the two-level order costs one GPU, which has no traffic to save."""
+        with self._workspace("grouped_sum", "gpt2") as place:
+            starters: dict[str, StartJob] = {
+                "grouped": lambda: place.ftgpt("parallel.sum_group=2"),
+                "flat": place.ftgpt,
+            }
+            with paused_jobs(starters) as jobs:
+                rates = take_turns_by_steps(jobs, self._rounds, self._gpt2_steps)
+                for job in jobs.values():
+                    _check_undisturbed(job)
+        measure = "GPT-2 124M, `sum_group=2`"
+        yield Comparison(measure, rates["grouped"], "`sum_group=1`", rates["flat"], "tokens/s")
 
     def _workspace(
         self, folder: str, model: str, *overrides: str

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ft import Exit, InputError, RunDir
-from ft.goodput.planner import goodput, output
-from ft.goodput.planner.presets import PRESETS
+from ft.goodput.planner import goodput, output, traffic
+from ft.goodput.planner.presets import PRESETS, Job
 from ft.goodput.planner.scenario import Scenario, measure
 from ftgpt import command_line
 
 SIMULATED_FAILURES = 5000
-_HARDWARE_FLAGS = ("gpus", "host", "network", "params", "storage")
+_HARDWARE_FLAGS = ("gpus", "host", "network", "node_gpus", "params", "storage")
 
 
 def main() -> int:
@@ -32,6 +32,8 @@ def plan(args: argparse.Namespace) -> int:
     }
     print(f"{origin}.\n{output.describe_failures(scenario)}\n")
     print(f"{output.table(scenario, scans)}\n")
+    if args.run is None:
+        print(f"{traffic.advice(_job(args).cluster())}\n")
     print(
         f"These figures are modelled, not measured: {SIMULATED_FAILURES:,} simulated failures "
         f"that come independently (seed {args.seed})."
@@ -43,17 +45,22 @@ def plan(args: argparse.Namespace) -> int:
 
 def _from_preset(args: argparse.Namespace) -> tuple[Scenario, str]:
     """Return the preset's scenario as the flags change it, and a line that describes the job."""
+    job = _job(args)
+    return job.scenario(args.mtbf), job.describe()
+
+
+def _job(args: argparse.Namespace) -> Job:
     flags = {name: getattr(args, name) for name in (*_HARDWARE_FLAGS, "restart")}
     given = {name: value for name, value in flags.items() if value is not None}
-    job = dataclasses.replace(PRESETS[args.preset], **given)
-    return job.scenario(args.mtbf), job.describe()
+    return dataclasses.replace(PRESETS[args.preset], **given)
 
 
 def _from_run(args: argparse.Namespace) -> tuple[Scenario, str]:
     """Return the scenario that a run's logs show, and a line that says so."""
     for name in _HARDWARE_FLAGS:
         if getattr(args, name) is not None:
-            raise InputError(f"--{name} does not go with --run, whose costs are measured")
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} does not go with --run, whose costs are measured")
     scenario = measure(RunDir(args.run), args.mtbf, args.restart)
     # Even if this run never lost its RAM, a job cannot do without storage.
     min_loss = PRESETS[args.preset].job_loss
@@ -95,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--run", help="a run's folder, for its measured costs and failures")
     for flag, parse, text in (
         ("--gpus", count, "the number of GPUs over which the state is sharded"),
+        ("--node-gpus", _number({}, 1, 256), "the number of GPUs in a node"),
         ("--params", count, "the number of parameters, such as 7B"),
         ("--host", rate, "GB/s from one GPU to its node's RAM"),
         ("--network", rate, "GB/s for one GPU's shard to the next node"),

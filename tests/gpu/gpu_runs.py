@@ -19,6 +19,7 @@ from support import TRAIN, inject
 import ft
 from bench.tokens import write_corpus
 from bench.workspace import LoggedJob, environment_with
+from ft.testing.step_gate import StepGate
 
 ON_GPU = torch.cuda.is_available()
 ON_ONE_CARD = [sys.executable, str(Path(__file__).with_name("train_on_one_card.py"))]
@@ -30,6 +31,7 @@ EVERY_RUN = [
     "parallel.transport=gloo",  # no GPU run uses the shared-memory transport
     "model.dropout=0.1",  # so that a lost random state would show
     "launch.nproc=1",
+    "launch.standby=false",  # the jobs share a card, so each needs a known amount of its memory
     "eval.sample_tokens=0",
     "wandb.mode=disabled",
 ]
@@ -43,6 +45,7 @@ EVERY_RUN_BUT_CHAOS = [
 ]
 EAGER = ["parallel.compile=false", "parallel.loss=plain"]
 COMPILED = ["parallel.compile=true", "parallel.loss=fused"]
+GROUPED = "parallel.sum_group=3"
 
 # Five micro-batches do not divide among two or three ranks, so some ranks idle in the last round.
 MICRO_BATCHES = 5
@@ -70,10 +73,10 @@ if ON_GPU:
 # they must fit a card of 80 GB.
 QUEUES = [
     ["eager", "eager_killed", "compiled_on_two_ranks"],  # 30 GB
-    ["compiled", "compiled_killed"],  # 15 GB
+    ["compiled", "compiled_killed", "standby"],  # 25 GB
     ["distorted_timings", "cold_cache"],  # 15 GB
     ["small", "small_on_three_ranks", "host_hang", "lost_node"],  # 4 GB
-    ["gpu_stall", "chaos"],  # 4 GB
+    ["gpu_stall", "grouped", "grouped_on_two_nodes", "chaos"],  # 4 GB
 ]
 # On the CPU these would repeat another run. Inductor distorts only the timings of GPU kernels.
 SAME_ON_CPU = {"small": "eager", "cold_cache": "distorted_timings"}
@@ -155,6 +158,22 @@ class Runs:
     def compiled_on_two_ranks(self, folder):
         self._run(folder, [*self._full, *COMPILED, "launch.nproc=2"], ON_ONE_CARD)
 
+    def standby(self, folder):
+        """The job waits after step 4 until it has a standby, and then its rank is killed."""
+        run = ft.RunDir(folder)
+        StepGate(until=4).write(run)
+        with self._training(folder, [*self._full, *COMPILED, "launch.standby=true"], TRAIN) as job:
+
+            def has_an_answer():
+                warnings = [row for row in job.events("warning") if "standby" in row["message"]]
+                return job.events("standby") or warnings or job.has_ended()
+
+            self._wait(job, has_an_answer)
+            assert job.events("standby"), job.output()
+            job.signal_worker(0)
+            StepGate.path(run).unlink()
+            self._finish(job)
+
     def cold_cache(self, folder):
         self._run(folder, [*self._full, *COMPILED], env=self._empty_compile_cache())
 
@@ -168,6 +187,20 @@ class Runs:
 
     def small_on_three_ranks(self, folder):
         self._run(folder, [*self._small, *EAGER, "launch.nproc=3"], ON_ONE_CARD)
+
+    def grouped(self, folder):
+        self._run(folder, [*self._small, *EAGER, GROUPED])
+
+    def grouped_on_two_nodes(self, folder):
+        """One node adds two of the first run's gradients. The second run spans two rounds."""
+        settings = [*self._small, *EAGER, GROUPED, "launch.nproc=2"]
+        settings += ["launch.nnodes=2", "launch.addr=127.0.0.1"]
+        with (
+            self._training(folder, settings, ON_ONE_CARD, log=".node-a.log") as first,
+            self._training(folder, settings, ON_ONE_CARD, log=".node-b.log") as second,
+        ):
+            self._finish(first)
+            self._finish(second)
 
     def host_hang(self, folder):
         settings = ["launch.nproc=2", "watchdog.timeout=auto", inject(("hang", 1, FAULT_STEP))]

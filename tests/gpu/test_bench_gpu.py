@@ -22,7 +22,7 @@ def test_every_part_runs_without_the_packages_that_gpu_images_lack(tmp_path):
 
     report = (logs / "report.md").read_text()
     assert report.startswith("NOT A GPU")
-    for rival in gpu.NANOGPT, "no snapshots", gpu.PLAIN:
+    for rival in gpu.NANOGPT, "no snapshots", "`sum_group=1`", gpu.PLAIN:
         assert f"tokens/s | {rival} |" in report
     assert "| gpt2 | flex | strict |" in report
     assert "from a SIGKILL to the next step" in report

@@ -61,6 +61,19 @@ def test_a_killed_run_resumes_from_ram_with_the_same_bytes(runs, mode):
     assert_same_bytes(runs[mode], killed)
 
 
+def test_a_standby_takes_over_with_the_same_bytes(runs):
+    run = runs["standby"]
+    (worker,) = run.events("start")[1]["workers"]
+    assert [worker["pid"]] == run.events("standby")[0]["pids"]
+    assert_same_bytes(runs["compiled"], run)
+
+
+def test_a_grouped_sum_on_two_nodes_gives_the_bytes_of_one_rank(runs):
+    four = runs["grouped_on_two_nodes"]
+    assert_ranks_shared_the_card(four, ranks=4)
+    assert_same_bytes(runs["grouped"], four)
+
+
 def test_a_cold_compile_cache_changes_no_bit(runs):
     assert_same_bytes(runs["compiled"], runs["cold_cache"])
 

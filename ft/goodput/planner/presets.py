@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ft.goodput.planner.scenario import Hardware, Scenario
+from ft.goodput.planner.traffic import Cluster
 
 # The mean time between failures of one GPU. Llama 3 had 419 failures in 54 days on 16,384 GPUs.
 LLAMA3_GPU_MTBF_S = 54 * 86400 / 419 * 16384
@@ -20,6 +21,11 @@ class Job:
     restart: float  # seconds from a failure until the restore begins
     node_loss: float  # as in `Scenario`
     job_loss: float  # as in `Scenario`
+    node_gpus: float = 8
+
+    def cluster(self) -> Cluster:
+        node_gpus = round(min(self.node_gpus, self.gpus))
+        return Cluster(round(self.gpus), node_gpus, self.params, self.network * 1e9)
 
     def scenario(self, mtbf_s: float | None) -> Scenario:
         """Return the job's scenario. Without `mtbf_s`, each GPU fails as often as Llama 3's did."""

@@ -93,3 +93,17 @@ def test_a_bad_number_is_refused_by_name(ftgpt, capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         ftgpt("plan", *arguments.split())
     assert f"argument {arguments.split()[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--gpus 64", "=1 14.00 GB 0.35 s parallel.sum_group=8 3.50 GB 0.09 s"),
+        ("--gpus 64", "native 3.94 GB 0.10 s Choose parallel.sum_group=8."),
+        ("--gpus 64 --node-gpus 2", "Choose parallel.sum_group=1."),  # two in bf16, or one in fp32
+        ("--gpus 4", "On one node"),
+    ],
+)
+def test_it_says_which_sum_to_choose(ftgpt, tmp_path, arguments, expected):
+    output = ftgpt("plan", "--params", "1B", *arguments.split(), "--plot", tmp_path / "plan.svg")
+    assert expected in " ".join(output.split())
