@@ -33,8 +33,10 @@ _OPERATIONAL = {
     "": "inject",
     "run": "dir",
     # These only say where the tokens come from. The tokens themselves are fixed, by a fingerprint.
-    "data": "source path format url sha256 subset split field tokenizer max_tokens cache_dir",
-    "data.mix.NAME": "source path format url sha256 subset split field max_tokens",
+    "data": "source path format url sha256 subset split field tokenizer max_tokens cache_dir "
+    "revision skip_bad_records",
+    "data.mix.NAME": "source path format url sha256 subset split field max_tokens "
+    "revision skip_bad_records",
     # Another device is treated like another processor: the run goes on, with a warning.
     "train": "device profile",
     "eval": "every sequences sample_tokens",

@@ -11,6 +11,8 @@ corpus.py          The prepared tokens on disk, and how to read them.
 shard.py           One file of tokens.
 block_hashes.py    The hashes that every read of tokens is checked against.
 preparation.py     Finds a corpus in the cache, or has it built there.
+reading.py         How a run's source was read, so that a later ftgpt reads it in the same way.
+token_corpora.py   Builds a corpus from ids that another tool has made.
 tokenizing.py      Tokenizes text into shards, and resumes that work after a kill.
 drafts.py          Writes those shards, so that a finished one is never changed.
 tokenizer.py       The byte, character and Hugging Face tokenizers.

@@ -33,6 +33,8 @@ class SourceConfig:
     field: str = "text"
     max_tokens: int | None = None
     val_fraction: float | None = None
+    revision: str | None = None
+    skip_bad_records: bool = False
 
 
 @dataclass
@@ -67,6 +69,8 @@ class DataConfig:
         val_split: `end` holds out the corpus's end, and `spread` stretches from all over it.
         mix: For `mix`: the sources, by name.
         phases: For `mix`: changes of the weights, in the order of their steps.
+        revision: For `hub`: a branch, a tag or a commit. A run keeps the commit that it first got.
+        skip_bad_records: Whether a record with no valid text is counted and left out, or refused.
     """
 
     source: str = "torch"
@@ -85,6 +89,8 @@ class DataConfig:
     val_split: str = "end"
     mix: dict[str, SourceConfig] = dataclasses.field(default_factory=dict)
     phases: list[Phase] = dataclasses.field(default_factory=list)
+    revision: str | None = None
+    skip_bad_records: bool = False
 
     def of_source(self, name: str) -> "DataConfig":
         """Return the settings that a mixture's source would have as a single corpus."""

@@ -23,6 +23,7 @@ from data.block_hashes import BlockHashes, write_draft
 from data.config import CacheClearedError, CorpusError, DataConfig
 from data.durable import new_draft, remove_drafts
 from data.lease import Lease, do_once
+from data.reading import Reading
 from data.shard import CHUNK_TOKENS, BadFileError, Shard
 from data.tokenizer import Ids, NoTokenizer, Tokenizer, tokenizer_from_json
 
@@ -33,7 +34,7 @@ INDEX = "corpus.json"
 TOKENIZER = "tokenizer.json"
 # A larger corpus is not read in full at each launch, because that would delay recovery.
 REHASH_UP_TO_BYTES = 1 << 30
-_NOT_IN_INDEX = ("folder", "hashes_folder", "is_in_cache")
+_NOT_IN_INDEX = ("folder", "hashes_folder", "is_in_cache", "reading")
 _MAX_FILES_NAMED = 3
 
 
@@ -51,6 +52,7 @@ class Corpus:
         held_out: The number of tokens at the end that came from validation files.
         hashes_folder: The folder that holds the block hashes, if it is not `folder`.
         is_in_cache: Whether `prepare` makes the folder again if it is deleted.
+        reading: What `prepare` needs in order to make the same tokens again.
     """
 
     folder: Path
@@ -62,6 +64,7 @@ class Corpus:
     held_out: int = 0
     hashes_folder: Path | None = field(default=None, compare=False)
     is_in_cache: bool = field(default=False, compare=False)
+    reading: Reading = field(default_factory=Reading, compare=False)
 
     @staticmethod
     def is_at(path: str | None) -> bool:

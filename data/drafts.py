@@ -7,6 +7,7 @@ finished corpus yet, or because it was frozen and has been replaced, harms no re
     tokens-00000.bin                     a finished shard
     tokens-00001.bin.<attempt>.partial   the shard that an attempt is writing
     progress-2.json                      [batches, tokens, attempt]: what is safely on disk
+    training-end.json                    [batches, tokens] before those of the validation files
 
 Earlier versions wrote in place, and kept [batches, tokens] in `progress.json`. That resumes too.
 """
@@ -27,6 +28,7 @@ from data.tokenizer import Ids
 
 _PROGRESS = "progress-2.json"
 _OLD_PROGRESS = "progress.json"
+_TRAINING_END = "training-end.json"
 
 
 class ShardDrafts:
@@ -112,6 +114,19 @@ class ShardDrafts:
         record = json.dumps([self.batches, self.tokens, self._attempt])
         durable.write_atomically(self._folder / _PROGRESS, record)
 
+    def training_end(self) -> tuple[int, int] | None:
+        """Return the batches and the tokens for training, or None if they are not all written."""
+        if not durable.exists_now(self._folder / _TRAINING_END):
+            return None
+        batches, tokens = json.loads((self._folder / _TRAINING_END).read_bytes())
+        return (batches, tokens) if self.batches >= batches else None
+
+    def end_training(self) -> tuple[int, int]:
+        """Record that the next batches are held out. Every attempt gets here at the same token."""
+        end = self.batches, self.tokens
+        durable.write_atomically(self._folder / _TRAINING_END, json.dumps(end))
+        return end
+
     def finish(self) -> None:
         """Publish the last shard."""
         index, offset = divmod(self.tokens, self._shard_tokens)
@@ -137,5 +152,6 @@ class ShardDrafts:
 
 def remove_leftovers(folder: Path) -> None:
     """Remove the drafts and the records of progress from a finished corpus's folder."""
-    for file in *folder.glob("*.partial"), folder / _PROGRESS, folder / _OLD_PROGRESS:
+    records = [folder / name for name in (_PROGRESS, _OLD_PROGRESS, _TRAINING_END)]
+    for file in *folder.glob("*.partial"), *records:
         file.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from data.config import CorpusError, DataConfig, SourceConfig
 from data.corpus import REHASH_UP_TO_BYTES, Corpus
 from data.preparation import prepare
+from data.reading import Reading
 from data.tokenizer import Ids, NoTokenizer, Tokenizer, make_tokenizer
 
 # The `data.*` keys that each source has for itself.
@@ -63,13 +64,15 @@ def prepare_mixture(config: DataConfig, outputs: Iterable[Path] = ()) -> Mixture
     return mixture_of(corpora, config)
 
 
-def prepare_source(config: DataConfig, name: str, outputs: Iterable[Path]) -> Corpus:
+def prepare_source(
+    config: DataConfig, name: str, outputs: Iterable[Path], reading: Reading | None = None
+) -> Corpus:
     """Prepare one source. Its tokens are not read again here, as `mixture_of` decides on that."""
     own = config.of_source(name)
     if Corpus.is_at(own.path):  # a prepared folder needs no `source`, and has its own tokenizer
         own = dataclasses.replace(own, source="tokens", tokenizer=None)
     with naming_source(name):
-        corpus = prepare(own, outputs, rehash=False)
+        corpus = prepare(own, outputs, rehash=False, reading=reading)
         if config.tokenizer and not own.tokenizer:
             wanted = make_tokenizer(config.tokenizer, ())
             if corpus.tokenizer().to_json() != wanted.to_json():

@@ -5,84 +5,152 @@ tokens are safely on disk. After a kill, the next attempt reads the source again
 the batches after those.
 """
 
+import contextlib
 import itertools
+import json
+import logging
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 from tqdm import tqdm
 
 from data.config import CorpusError, DataConfig
-from data.corpus import TOKENIZER, Corpus, token_dtype
+from data.corpus import INDEX, TOKENIZER, Corpus, token_dtype
 from data.drafts import ShardDrafts
-from data.durable import write_atomically
+from data.durable import exists_now, write_atomically
 from data.lease import Lease
-from data.readers.sources import Source
+from data.readers.records import BadRecords
+from data.readers.sources import Read, Source
 from data.readers.text import PIECE_CHARS, Piece
 from data.tokenizer import Ids, Tokenizer, make_tokenizer, tokenizer_from_json
+
+log = logging.getLogger(__name__)
 
 SHARD_TOKENS = 1 << 30
 PROGRESS_EVERY_S = 5.0
 _MAX_PIECES_IN_BATCH = 2048  # even a very short piece takes some memory
 _MAX_THREADS = 32
+_SKIPPED = "skipped-1-{}.json"  # the 1 is this file's format
+
+# The training or the validation ids, in batches. It takes the number of batches to pass over.
+Part = Callable[[int], Generator[Ids, None, None]]
 
 
 def write_shards(folder: Path, config: DataConfig, source: Source, lease: Lease) -> Corpus:
     """Write the tokenizer and the shards into `folder`. The result has no fingerprint yet."""
     tokenizer = _load_or_make_tokenizer(folder, config, source)
-    shards = ShardDrafts(folder, SHARD_TOKENS, token_dtype(tokenizer.vocab_size).itemsize, lease)
-    remaining = itertools.islice(_batches(source.read()), shards.batches, None)
-    limit = config.max_tokens
-    recorded_at = time.monotonic()
 
+    def part(name: str, read: Read) -> Part:
+        def encode(done: int) -> Generator[Ids, None, None]:
+            bad = BadRecords(config.skip_bad_records)
+            remaining = itertools.islice(_batches(read(bad)), done, None)
+            try:
+                yield from _encode_in_order(remaining, tokenizer)
+            finally:  # also when the writer stops at `data.max_tokens`
+                _record_skipped(folder, name, bad)
+
+        return encode
+
+    train = part("training", source.read)
+    held_out = part("validation", source.read_held_out) if source.read_held_out else None
+    corpus = write_ids(folder, tokenizer.vocab_size, train, held_out, lease, config.max_tokens)
+    if corpus is None:
+        warn_of_skipped_records(folder)
+        raise CorpusError(f"the corpus at {config.path or config.url} holds no text")
+    return corpus
+
+
+def write_ids(
+    folder: Path,
+    vocab_size: int,
+    train: Part,
+    held_out: Part | None,
+    lease: Lease,
+    limit: int | None = None,
+) -> Corpus | None:
+    """Write up to `limit` tokens of each part. Returns None if there are none to train on."""
+    dtype = token_dtype(vocab_size)
+    shards = ShardDrafts(folder, SHARD_TOKENS, dtype.itemsize, lease)
+    training_end = shards.training_end()
+    if training_end is None:
+        _append(shards, train(shards.batches), dtype, limit)
+    if not shards.tokens:
+        return None
+    train_tokens = shards.tokens
+    if held_out:
+        train_batches, train_tokens = training_end or shards.end_training()
+        end = train_tokens + limit if limit else None
+        _append(shards, held_out(shards.batches - train_batches), dtype, end)
+    shards.finish()
+    held_out_tokens = shards.tokens - train_tokens
+    return Corpus(folder, shards.tokens, SHARD_TOKENS, vocab_size, "", held_out=held_out_tokens)
+
+
+def _append(
+    shards: ShardDrafts, batches: Generator[Ids, None, None], dtype: DTypeLike, end: int | None
+) -> None:
+    """Write batches until there are no more, or until the shards have `end` tokens."""
+    recorded_at = time.monotonic()
     # With disable=None, tqdm draws its bar only on a terminal.
-    bar = tqdm(
-        total=limit, initial=shards.tokens, unit="tok", unit_scale=True, disable=None, delay=1
-    )
-    with bar:
-        for ids in _encode_in_order(remaining, tokenizer):
-            if limit:
-                ids = ids[: limit - shards.tokens]
-            shards.write_batch(ids)
+    bar = tqdm(total=end, initial=shards.tokens, unit="tok", unit_scale=True, disable=None, delay=1)
+    with bar, contextlib.closing(batches):
+        for ids in batches:
+            if end:
+                ids = ids[: end - shards.tokens]
+            shards.write_batch(ids.astype(dtype, copy=False))
             bar.update(len(ids))
-            if shards.tokens == limit:
+            if shards.tokens == end:
                 break
             if time.monotonic() - recorded_at >= PROGRESS_EVERY_S:
                 shards.record_progress()
                 recorded_at = time.monotonic()
-    if not shards.tokens:
-        raise CorpusError(f"the corpus at {config.path or config.url} holds no text")
 
-    shards.finish()
-    return Corpus(folder, shards.tokens, SHARD_TOKENS, tokenizer.vocab_size, fingerprint="")
+
+def _record_skipped(folder: Path, part: str, bad: BadRecords) -> None:
+    """Keep the count with the corpus, so that every launch can tell it."""
+    if bad.count and not exists_now(folder / INDEX):
+        record = json.dumps({"records": bad.count, "first": bad.first}, indent=2)
+        write_atomically(folder / _SKIPPED.format(part), record)
+
+
+def warn_of_skipped_records(folder: Path) -> None:
+    """Say how many records `data.skip_bad_records` has left out of the corpus in `folder`."""
+    for part in "training", "validation":
+        file = folder / _SKIPPED.format(part)
+        with contextlib.suppress(FileNotFoundError, ValueError):  # the tokens do not depend on it
+            count = json.loads(file.read_bytes())["records"]
+            log.warning("bad records skipped in the %s text: %d; see %s", part, count, file)
 
 
 def _load_or_make_tokenizer(folder: Path, config: DataConfig, source: Source) -> Tokenizer:
     """Store the tokenizer on the first attempt, so that every later attempt uses the same one."""
     file = folder / TOKENIZER
     if not file.exists():
-        tokenizer = make_tokenizer(str(config.tokenizer), _texts(source, config.max_tokens))
+        tokenizer = make_tokenizer(str(config.tokenizer), _texts(source, config))
         write_atomically(file, tokenizer.to_json(), replace=False)
     return tokenizer_from_json(file.read_text(encoding="utf-8"))
 
 
-def _texts(source: Source, max_chars: int | None) -> Iterator[str]:
+def _texts(source: Source, config: DataConfig) -> Iterator[str]:
     """Yield the text from which the `char` tokenizer collects its alphabet.
 
     It stops only at the end of a batch. A batch is encoded whole, so the alphabet must also have
-    the characters that come after `max_chars` in the last one.
+    the characters that come after `max_tokens` in the last one.
     """
-    chars = 0
-    for batch in _batches(source.read()):
-        for piece in batch:
-            yield piece.text
-            chars += len(piece.text)
-        if max_chars and chars >= max_chars:
-            return
+    for read in filter(None, [source.read, source.read_held_out]):
+        chars = 0
+        for batch in _batches(read(BadRecords(config.skip_bad_records, is_quiet=True))):
+            for piece in batch:
+                yield piece.text
+                chars += len(piece.text)
+            if config.max_tokens and chars >= config.max_tokens:
+                break
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -119,9 +187,11 @@ def _encode_in_order(batches: Iterable[list[Piece]], tokenizer: Tokenizer) -> It
 def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Ids:
     """Return the ids of a batch, with the end-of-text id after each document."""
     encoded = tokenizer.encode([piece.text for piece in batch])
+    dtype = token_dtype(tokenizer.vocab_size)
+    end_of_text = np.array([tokenizer.end_of_text], dtype)
     parts: list[Ids] = []
     for piece, ids in zip(batch, encoded, strict=True):
         parts.append(ids)
         if piece.ends_document:
-            parts.append(np.array([tokenizer.end_of_text]))
-    return np.concatenate(parts).astype(token_dtype(tokenizer.vocab_size))
+            parts.append(end_of_text)
+    return np.concatenate(parts, dtype=dtype, casting="unsafe")

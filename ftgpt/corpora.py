@@ -11,6 +11,7 @@ from configs import keys
 from configs.schema import Config
 from data import Corpus, CorpusError, DataConfig, Mixture
 from data.mixture import mixture_of, prepare_source
+from data.reading import Reading
 from data.tokenizer import NoTokenizer
 from ft import InputError, RunDir
 from ft.records.decisions import DecisionLog
@@ -40,7 +41,14 @@ def open_for_run(config: DataConfig, run: RunDir, last_used: DataConfig | None =
         first = run.environment()["data"]
         with contextlib.suppress(CorpusError):
             return _open_prepared(first["folder"], first["fingerprint"], config, run)
-    return data.prepare(config, outputs=[run.path])
+    return data.prepare(config, outputs=[run.path], reading=_reading_of(run))
+
+
+def _reading_of(run: RunDir) -> Reading:
+    """Return how the run's corpus was read at its first launch. A new run has every correction."""
+    if not run.has_begun():
+        return Reading()
+    return Reading.from_record(run.environment()["data"].get("reading"))
 
 
 def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None) -> Mixture:
@@ -51,7 +59,8 @@ def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None)
             with contextlib.suppress(CorpusError):
                 corpora[name] = _open_recorded_source(records[name], config, run)
         if name not in corpora:
-            corpora[name] = prepare_source(config, name, outputs=[run.path])
+            reading = records[name].reading if name in records else None
+            corpora[name] = prepare_source(config, name, [run.path], reading)
     mixture = mixture_of(corpora, config)
 
     # A dropped source is needed only if earlier steps are made again, so it may be missing.
@@ -70,7 +79,8 @@ def _is_at_the_same_place(name: str, config: DataConfig, last_used: DataConfig) 
 
 
 def _open_recorded_source(record: SourceRecord, config: DataConfig, run: RunDir) -> Corpus:
-    return _open_prepared(record.folder, record.fingerprint, config, run, rehash=False)
+    corpus = _open_prepared(record.folder, record.fingerprint, config, run, rehash=False)
+    return dataclasses.replace(corpus, reading=record.reading)
 
 
 def _open_dropped_source(
@@ -78,7 +88,7 @@ def _open_dropped_source(
 ) -> Corpus:
     with contextlib.suppress(CorpusError):
         return _open_recorded_source(record, config, run)
-    corpus = prepare_source(config, name, outputs=[run.path])
+    corpus = prepare_source(config, name, [run.path], record.reading)
     if corpus.fingerprint != record.fingerprint:
         raise CorpusError(f"the source {name} has changed")
     return corpus
@@ -104,6 +114,7 @@ def identity(corpus: Data) -> dict[str, Any]:
         "fingerprint": corpus.fingerprint,
         "tokens": corpus.tokens,
         "folder": str(corpus.folder),
+        "reading": dataclasses.asdict(corpus.reading),
     }
 
 

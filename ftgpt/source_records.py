@@ -7,9 +7,11 @@ has read under that name. A dropped source stays listed, since its steps may hav
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from data import DataConfig, SourceConfig
 from data.mixture import Mixture
+from data.reading import Reading
 from ft import InputError, RunDir
 from ft.errors import LASTING
 from ft.records import checksums, durable
@@ -21,6 +23,7 @@ class SourceRecord:
     val_fraction: float
     folder: str  # of the prepared corpus, at the last launch that had this source
     settings: SourceConfig  # of that launch
+    reading: Reading
 
 
 def has_mixture(run: RunDir) -> bool:
@@ -32,14 +35,19 @@ def read(run: RunDir) -> dict[str, SourceRecord]:
     """Return the records of a mixture's run, by the sources' names."""
     try:
         stored = checksums.verify(json.loads(run.sources_file.read_bytes()))["sources"]
-        return {
-            name: SourceRecord(**fields | {"settings": SourceConfig(**fields["settings"])})
-            for name, fields in stored.items()
-        }
+        return {name: _record_of(fields) for name, fields in stored.items()}
     except (*LASTING, ValueError, TypeError, LookupError) as error:
         raise InputError(
             f"{run.sources_file} is missing or damaged ({error}); restore it from a backup"
         ) from error
+
+
+def _record_of(fields: dict[str, Any]) -> SourceRecord:
+    settings = SourceConfig(**fields["settings"])
+    reading = Reading.from_record(fields.get("reading"))
+    return SourceRecord(
+        fields["fingerprint"], fields["val_fraction"], fields["folder"], settings, reading
+    )
 
 
 def write(
@@ -50,6 +58,8 @@ def write(
     for name, settings in config.mix.items():
         corpus = mixture.corpora[name]
         val_fraction = mixture.configs[name].val_fraction
-        records[name] = SourceRecord(corpus.fingerprint, val_fraction, str(corpus.folder), settings)
+        records[name] = SourceRecord(
+            corpus.fingerprint, val_fraction, str(corpus.folder), settings, corpus.reading
+        )
     fields = {"sources": {name: asdict(record) for name, record in records.items()}}
     durable.write(run.sources_file, json.dumps(checksums.add(fields), indent=2).encode() + b"\n")

@@ -1,13 +1,22 @@
 """Finds and reads the user's data.
 
 sources.py         Turns a `DataConfig` into a source of text: local files, a URL or a dataset.
-files.py           Finds files, tells their format, and decompresses and decodes them.
+files.py           Finds files.
+splits.py          Tells training, validation and test files apart by their names.
+signatures.py      Names a file that is neither text nor ids, by its first bytes.
+opening.py         Decompresses and decodes a file.
+text_formats.py    Chooses the reader for a file of text, and refuses one that is something else.
 text.py            Reads plain text, and cuts long documents into pieces.
-records.py         What the three readers below share: finding `data.field` and checking its text.
-json_files.py      Reads JSON and JSON Lines.
+records.py         What the readers of records share: `data.field`, and what to do with a bad one.
+json_files.py      Reads JSON Lines, and finds the text in a JSON record.
+json_stream.py     Parses JSON that is not one record on each line, such as an array.
 csv_files.py       Reads CSV and TSV.
 parquet_files.py   Reads Parquet.
-token_files.py     Recognises the token files of nanoGPT, llm.c, NumPy and Megatron.
+saved_datasets.py  Reads the text or the ids in a folder from `save_to_disk`.
+hub_datasets.py    Streams a dataset from the Hub, at one commit.
+token_files.py     Finds the token files in a folder, and decides which are trained on.
+token_formats.py   Recognises the token files of nanoGPT, llm.c, NumPy, Megatron and datatrove.
+token_checks.py    Refuses numbers that are unlikely to be token ids.
 """
 
 __all__: list[str] = []

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from data.config import CorpusError
 from data.readers import records
-from data.readers.files import open_text
-from data.readers.records import BadRecord
+from data.readers.opening import open_text
+from data.readers.records import BadRecord, BadRecords
 
 HEADER_WITHIN_LINES = 20  # blank lines are not counted
 _SEPARATORS = ",;\t|"
@@ -33,7 +33,7 @@ class _Header:
     names: list[str]
 
 
-def read_csv(file: Path, field: str) -> Iterator[str]:
+def read_csv(file: Path, field: str, bad: BadRecords = records.REFUSE) -> Iterator[str]:
     """Yield the text in the column `field` of each row."""
     # Set the csv module's limit above ours, so that the user gets our message.
     csv.field_size_limit(2 * records.MAX_RECORD_CHARS)
@@ -67,8 +67,12 @@ def read_csv(file: Path, field: str) -> Iterator[str]:
             )
             names = [name.strip() for name in header.names]
             for row in reader:
-                if _is_data_row(row, names, header.separator):
-                    yield records.checked_text(row[column])
+                if _is_data_row(row, names):
+                    try:
+                        _check_cells(row, names, header.separator)
+                        yield records.checked_text(row[column])
+                    except BadRecord as problem:
+                        bad.add(f"{file}, line {line}", problem)
                 line = header_line + reader.line_num + 1
                 row_chars = 0
         except csv.Error as error:
@@ -78,21 +82,25 @@ def read_csv(file: Path, field: str) -> Iterator[str]:
             raise CorpusError(f"{file}, line {line}: {problem}") from problem
 
 
-def _is_data_row(row: list[str], names: list[str], separator: str) -> bool:
-    """Return False for an empty row or a repeated header. Refuses a row that does not fit."""
+def _is_data_row(row: list[str], names: list[str]) -> bool:
+    """Return False for an empty row or a repeated header."""
     # Files that were concatenated repeat the header, perhaps with a byte-order mark before it.
     cells = [cell.strip("\ufeff ") for cell in row]
     if cells == names or not any(cells):
         return False
     if sorted(cells) == sorted(names):
         raise BadRecord("a second header, with the columns in another order")
+    return True
+
+
+def _check_cells(row: list[str], names: list[str], separator: str) -> None:
+    """Refuse a row that does not fit the header."""
     extra_cells = row[len(names) :]  # allowed if they are empty
     if len(row) < len(names) or any(extra_cells):
         raise BadRecord(
             f"{len(row)} cells under a header of {len(names)}. "
             f"A text with {separator!r} or a line end in it must be in quotes"
         )
-    return True
 
 
 def _read_top(lines: Iterator[str]) -> list[str]:

@@ -1,146 +1,100 @@
 """Reads documents from JSON Lines or from a JSON array, with one record in memory at a time."""
 
+import itertools
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from data.config import CorpusError
-from data.readers import records
-from data.readers.files import open_text
-from data.readers.records import BadRecord, JsonObject
+from data.readers import json_stream, records
+from data.readers.opening import open_text
+from data.readers.records import BadRecord, BadRecords, InvalidText, JsonObject
 
-_CHUNK_CHARS = 1 << 16
-# A parse error this close to the buffer's end may only mean that a word like `false` is cut off.
-_CUT_WORD_CHARS = 16
-_NOT_SPACE = re.compile(r"[^ \t\n]")
+_START_WITHIN_LINES = 1000
+_SPACE = " \t\n\ufeff"  # files that were concatenated may each have a byte-order mark
+# What `json.loads` calls. Given a hook, that function would build a new decoder for every line.
+_decode = json.JSONDecoder(object_pairs_hook=JsonObject).raw_decode
 
 
-def read_json(file: Path, field: str) -> Iterator[str]:
+def read_json(file: Path, field: str, bad: BadRecords = records.REFUSE) -> Iterator[str]:
     """Yield the text at `field` in each record of the file."""
+    read = _read_lines if _has_a_record_on_each_line(file) else _read_stream
+    return read(file, field, bad)
+
+
+def _has_a_record_on_each_line(file: Path) -> bool:
+    """Return False if the first JSON is an array, or an object that goes on below its line."""
     with open_text(file) as handle:
-        scanner = _Scanner(handle)
-        record_line = None  # set only while we look inside a parsed record
-        try:
-            for record, record_line in _records(scanner):
-                yield from _texts_in(record, field)
-                record_line = None
-        except BadRecord as problem:
-            line = record_line or scanner.line
-            raise CorpusError(f"{file}, line {line}: {problem}") from problem
+        lines = iter(lambda: handle.readline(1 << 16), "")
+        starts = (line.lstrip(_SPACE) for line in itertools.islice(lines, _START_WITHIN_LINES))
+        first = next((line for line in starts if line.startswith(("{", "[", '"'))), "")
+    goes_on = first.endswith("\n") and first.rstrip().endswith(("{", "[", ",", ":"))
+    return not first.startswith("[") and not goes_on
 
 
-class _Scanner:
-    """Parses one JSON value after another from a file, and keeps only a buffer of it in memory."""
-
-    def __init__(self, handle: TextIO) -> None:
-        self.line = 1  # the line of the file that `_position` is on
-        self._handle = handle
-        self._buffer = ""
-        self._position = 0  # the first character of the buffer that is not parsed yet
-        self._decode = json.JSONDecoder(object_pairs_hook=JsonObject).raw_decode
-
-    def peek(self) -> str:
-        """Skip white space, and return the next character. Returns "" at the end of the file."""
-        while True:
-            found = _NOT_SPACE.search(self._buffer, self._position)
-            if found:
-                self._move_to(found.start())
-                return found[0]
-            self._move_to(len(self._buffer))
-            if not self._read_more():
-                return ""
-
-    def take(self, character: str) -> bool:
-        """Consume `character` if it comes next, and return whether it did."""
-        if self.peek() != character:
-            return False
-        self._position += 1
-        return True
-
-    def value(self) -> tuple[Any, int]:
-        """Consume the next value, and return it with the line on which it begins."""
-        self.peek()
-        value, end = self._parse()
-        records.check_size(end - self._position)
-        line = self.line
-        self._move_to(end)
-        return value, line
-
-    def _parse(self) -> tuple[Any, int]:
-        """Return the next value and its end, reading more of the file until it is complete."""
-        while True:
+def _read_lines(file: Path, field: str, bad: BadRecords) -> Iterator[str]:
+    limit = records.MAX_RECORD_CHARS + 1
+    number = 0
+    with open_text(file) as handle:
+        while line := handle.readline(limit):
+            number += 1
             try:
-                return self._decode(self._buffer, self._position)
-            except json.JSONDecodeError as error:
-                error_line = self.line + self._buffer.count("\n", self._position, error.pos)
-                near_end = len(self._buffer) - error.pos < _CUT_WORD_CHARS
-                if "Unterminated" in error.msg or near_end:  # the rest may not be read yet
-                    records.check_size(len(self._buffer) - self._position)
-                    if self._read_more():
-                        continue
-                cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                if error_line != self.line:
-                    cause += f" on line {error_line}"
-                raise BadRecord(f"not valid JSON: {cause}") from error
-            except (RecursionError, ValueError) as error:
-                raise BadRecord(f"not valid JSON: {error}") from error
-
-    def _move_to(self, index: int) -> None:
-        self.line += self._buffer.count("\n", self._position, index)
-        self._position = index
-
-    def _read_more(self) -> bool:
-        """Drop the parsed part of the buffer, and read on. Returns False at the end of the file.
-
-        A long record is parsed again after each read. Doubling the buffer keeps that time linear.
-        """
-        unparsed = self._buffer[self._position :]
-        more = self._handle.read(max(len(unparsed), _CHUNK_CHARS))
-        self._buffer = unparsed + more
-        self._position = 0
-        return bool(more)
+                records.check_size(len(line) - line.endswith("\n"))
+                yield from _texts_in_line(line, field)
+            except BadRecord as problem:
+                bad.add(f"{file}, line {number}", problem)
+                while line and not line.endswith("\n"):  # the rest of a line that is too long
+                    line = handle.readline(limit)
 
 
-def _records(scanner: _Scanner) -> Iterator[tuple[Any, int]]:
-    """Yield each top-level value with its line. For a top-level array, yield each of its items."""
-    arrays = 0
-    while scanner.peek():
-        if not scanner.take("["):
-            yield scanner.value()
-            continue
-        if scanner.take("]"):
-            continue
-        arrays += 1
-        # In rows like ["doc-1", "some text"], the id would be taken for a document too.
-        if arrays > 1 and scanner.peek() != "{":
-            raise BadRecord("rows that are arrays do not say which item is the text; use objects")
-        yield scanner.value()
-        while scanner.take(","):
-            yield scanner.value()
-        if not scanner.take("]"):
-            raise BadRecord("not valid JSON: expecting ',' or ']'")
+def _texts_in_line(line: str, field: str) -> list[str]:
+    texts = []
+    rest = line
+    try:
+        # A line has two records where `cat` has joined a file that lacks its last line end.
+        while rest := rest.strip(_SPACE):
+            record, end = _decode(rest)
+            texts += _texts_in(record, field)
+            rest = rest[end:]
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise BadRecord(f"not valid JSON: {cause}") from error
+    except (RecursionError, ValueError) as error:
+        raise BadRecord(f"not valid JSON: {error}") from error
+    except InvalidText as problem:
+        if problem.character not in line:  # so it came from an escape, and not from a bad byte
+            raise BadRecord(json_stream.HALF_A_CHARACTER) from problem
+        raise
+    return texts
 
 
-def _texts_in(record: Any, field: str) -> Iterator[str]:
-    """Yield the text at `field` in a record, or the record itself if it is a string.
+def _read_stream(file: Path, field: str, bad: BadRecords) -> Iterator[str]:
+    for number, record in enumerate(json_stream.read_records(file), start=1):
+        try:
+            yield from [json_stream.checked(text) for text in _texts_in(record, field)]
+        except BadRecord as problem:
+            # Finding a line means parsing the file again, which is too slow for each of many.
+            place = f"record {number}" if bad.skips else f"line {json_stream.line_of(file, number)}"
+            bad.add(f"{file}, {place}", problem)
+
+
+def _texts_in(record: Any, field: str) -> list[str]:
+    """Return the text at `field` in a record, or the record itself if it is a string.
 
     The field `a.b` means the key `b` of the object at `a`, or of each object in a list at `a`. But
     if the record has a key that is spelled `a.b`, that key is used.
     """
     if not isinstance(record, JsonObject):
-        yield records.checked_text(record)
-        return
+        return [records.checked_text(record)]
     keys = [key for key, _ in record]
     outer_key, _, inner_field = field.partition(".")
     if not inner_field or records.matching_columns(keys, field):
         _, value = record[records.find_column(keys, field)]
-        yield records.checked_text(value)
-        return
+        return [records.checked_text(value)]
     _, inner = record[records.find_column(keys, outer_key)]
-    items = inner if isinstance(inner, list) else [inner]
-    for item in items:
+    texts = []
+    for item in inner if isinstance(inner, list) else [inner]:
         if not isinstance(item, JsonObject):
             raise BadRecord(f"data.field={field} leads into {outer_key}, which holds no object")
-        yield from _texts_in(item, inner_field)
+        texts += _texts_in(item, inner_field)
+    return texts

@@ -1,22 +1,67 @@
-"""What the JSON, CSV and Parquet readers share: finding `data.field` and checking its text.
+"""What the readers of records share: finding `data.field`, and what to do with a bad record.
 
-In these formats, each record (an object or a row) holds one document.
+In JSON, CSV and Parquet, each record (an object or a row) holds one document.
 
 The `datasets` library reads them too, but it guesses types: it turns `NA` into null, `007` into 7
 and a date into a timestamp. Its errors also name no line. Our readers keep a text as it is written.
 """
 
 import json
+import logging
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
+from data.config import CorpusError
 from data.readers.text import first_invalid
 
+log = logging.getLogger(__name__)
+
 MAX_RECORD_CHARS = 1 << 24
+NOT_UTF8 = "the text is not valid UTF-8. Save the file as UTF-8"
+_MAX_SKIPS_NAMED = 5
 
 
 class BadRecord(Exception):
     """Says what is wrong with a record. The reader catches it, and adds the file and the line."""
+
+
+class MissingField(BadRecord):
+    """The record lacks `data.field`."""
+
+
+class InvalidText(BadRecord):
+    """The text has a lone surrogate, which is `character`. The reader knows where it came from."""
+
+    def __init__(self, character: str) -> None:
+        super().__init__(NOT_UTF8)
+        self.character = character
+
+
+class BadRecords:
+    """Refuses the first bad record, or with `skips`, counts them all and names the first few."""
+
+    def __init__(self, skips: bool = False, is_quiet: bool = False) -> None:
+        self.skips = skips
+        self.count = 0
+        self.first: list[str] = []
+        self._is_quiet = is_quiet
+
+    def add(self, place: str, problem: BadRecord) -> None:
+        """Report a record after which the reader can go on. `place` is its file and its line."""
+        if not self.skips:
+            advice = "To leave such records out, add data.skip_bad_records=true"
+            if isinstance(problem, MissingField):
+                advice = "Set data.field, or if only some lack it, add data.skip_bad_records=true"
+            raise CorpusError(f"{place}: {problem}. {advice}") from problem
+        self.count += 1
+        if self.count <= _MAX_SKIPS_NAMED:
+            self.first.append(f"{place}: {problem}")
+            if not self._is_quiet:
+                log.warning("skipping %s", self.first[-1])
+
+
+REFUSE = BadRecords()  # it never counts, so all callers can share it
 
 
 class JsonObject(tuple[tuple[str, Any], ...]):
@@ -36,12 +81,18 @@ def check_size(chars: int) -> None:
 def checked_text(value: object) -> str:
     """Return a field's value without a byte-order mark. Refuses a value that is not valid text."""
     if not isinstance(value, str):
-        shown = "an object" if isinstance(value, JsonObject) else json.dumps(value, default=str)
-        raise BadRecord(f"found {shown:.40} in place of text")
+        raise BadRecord(f"found {_describe(value):.40} in place of text")
     check_size(len(value))
-    if first_invalid(value) is not None:
-        raise BadRecord("the text is not valid Unicode. Save the file as UTF-8")
+    invalid_at = first_invalid(value)
+    if invalid_at is not None:
+        raise InvalidText(value[invalid_at])
     return value.removeprefix("\ufeff")
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, JsonObject):
+        return "an object"
+    return str(value) if isinstance(value, Decimal) else json.dumps(value, default=str)
 
 
 def matching_columns(names: Sequence[str], field: str) -> list[int]:
@@ -63,5 +114,5 @@ def find_column(names: Sequence[str], field: str) -> int:
         raise BadRecord(f"data.field={field} is there {len(matches)} times")
     if not matches:
         listed = ", ".join(repr(name) for name in names)
-        raise BadRecord(f"data.field={field} is none of {listed:.200}")
+        raise MissingField(f"data.field={field} is none of {listed:.200}")
     return matches[0]

@@ -1,12 +1,10 @@
 """The sources of text: PyTorch's own source code, the user's files, a URL, or a dataset."""
 
-import glob
+import functools
 import hashlib
 import http.client
 import importlib.util
 import logging
-import os
-import re
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,22 +15,28 @@ from data import remote
 from data.config import CorpusError, DataConfig
 from data.durable import new_draft, publish, remove_drafts
 from data.lease import Lease, do_once
+from data.readers import hub_datasets, saved_datasets, signatures, splits, text_formats
 from data.readers.csv_files import read_csv
-from data.readers.files import encoding_of, file_identity, find_files, format_of
+from data.readers.files import file_identity, find_files
 from data.readers.json_files import read_json
+from data.readers.opening import raw_head
 from data.readers.parquet_files import read_parquet
-from data.readers.text import Piece, cut_document, read_document
+from data.readers.records import BadRecords
+from data.readers.text import Piece, cut_records, read_document
+from data.reading import Reading
 
 log = logging.getLogger(__name__)
 
 TORCH_SUBPACKAGES = ("autograd", "distributions", "nn", "optim", "utils")
 # Each reader takes a file and `data.field`, and yields the text of each record.
-RECORD_READERS: dict[str, Callable[[Path, str], Iterator[str]]] = {
+RECORD_READERS: dict[str, Callable[[Path, str, BadRecords], Iterator[str]]] = {
     "json": read_json,
     "csv": read_csv,
     "parquet": read_parquet,
+    "saved": saved_datasets.read_texts,
 }
-_SPLIT_NAMES = ("train", "validation", "valid", "val", "dev", "test")
+
+Read = Callable[[BadRecords], Iterator[Piece]]
 
 
 @dataclass
@@ -44,30 +48,34 @@ class Source:
             without reading it.
         read: Yields the text from its start. Every call must yield the same pieces, because a
             preparation that was killed resumes by counting them.
+        read_held_out: The same for the validation files, if there are any.
+        is_as_in_version_1: Returns whether `Reading` version 1 gave the same text for this
+            identity. It may open the files, and refuses what a preparation would refuse at once.
     """
 
     identity: Any
-    read: Callable[[], Iterator[Piece]]
+    read: Read
+    read_held_out: Read | None = None
+    is_as_in_version_1: Callable[[], bool] = lambda: True
 
 
-def open_source(config: DataConfig, cache: Path, outputs: list[Path]) -> Source:
+def open_source(config: DataConfig, cache: Path, outputs: list[Path], reading: Reading) -> Source:
     """Return the source that the config names. Refuses a path that includes any of `outputs`."""
     if config.source == "torch":
         return _torch_source()
     if config.source == "hub":
-        return _hub_source(config)
-    if config.path:
-        files = find_files(config.path)
-        for output in outputs:
-            if _includes_output(config.path, output, files):
-                raise CorpusError(
-                    f"data.path={config.path} includes {output}, which ftgpt writes to. "
-                    "Name a narrower folder or glob, or move run.dir and data.cache_dir out of it"
-                )
-    else:
-        files = [_download(config, cache)]
-    identity = [[file_identity(file) for file in files], config.format, config.field]
-    return Source(identity, lambda: _read_files(files, config))
+        identity, read = hub_datasets.open_dataset(config, reading)
+        return Source(identity, lambda bad: cut_records(read(bad)))
+    if not config.path:
+        return _files_source([_download(config, cache)], config, reading)
+    files = find_files(config.path)
+    for output in outputs:
+        if _includes_output(config.path, output, files):
+            raise CorpusError(
+                f"data.path={config.path} includes {output}, which ftgpt writes to. "
+                "Name a narrower folder or glob, or move run.dir and data.cache_dir out of it"
+            )
+    return _files_source(files, config, reading)
 
 
 def _includes_output(pattern: str, output: Path, files: list[Path]) -> bool:
@@ -84,26 +92,46 @@ def _includes_output(pattern: str, output: Path, files: list[Path]) -> bool:
     return any(file.resolve().is_relative_to(output) for file in files)  # the matches of a glob
 
 
-def _read_files(files: list[Path], config: DataConfig) -> Iterator[Piece]:
-    formats = [format_of(file) if config.format == "auto" else config.format for file in files]
-    _check_files(files, formats, config.field)
-    for file, file_format in zip(files, formats, strict=True):
-        if file_format == "text":
-            yield from read_document(file, raw_bytes_ok=config.tokenizer == "byte")
-        else:
-            for text in RECORD_READERS[file_format](file, config.field):
-                yield from cut_document([text])
+def _files_source(files: list[Path], config: DataConfig, reading: Reading) -> Source:
+    if reading.reads_saved_datasets:
+        files = saved_datasets.group(files)
+    train, held_out = files, list[Path]()
+    if reading.keeps_splits_apart:
+        train, held_out = splits.split_text(files, config)
+    used = [*train, *held_out]
+
+    @functools.cache
+    def formats() -> dict[Path, str]:
+        return _checked_formats(used, config, reading)
+
+    def reader_of(part: list[Path]) -> Read:
+        return lambda bad: _read_files({file: formats()[file] for file in part}, config, bad)
+
+    def is_as_in_version_1() -> bool:
+        """Under another suffix, that version took xz's and bzip2's own bytes for text."""
+        kinds = {signatures.kind_of(raw_head(file)) for file in formats()}
+        return not kinds & {signatures.XZ, signatures.BZIP2}
+
+    identity: list[Any] = [[saved_datasets.identity(file) for file in used]]
+    identity += [config.format, config.field]
+    if held_out:
+        identity.append({"held_out": len(held_out)})
+    read_held_out = reader_of(held_out) if held_out else None
+    return Source(identity, reader_of(train), read_held_out, is_as_in_version_1)
 
 
-def _check_files(files: list[Path], formats: list[str], field: str) -> None:
+def _checked_formats(files: list[Path], config: DataConfig, reading: Reading) -> dict[Path, str]:
     """Read the start of each file, to refuse a bad one now and not after hours on the others."""
-    plain_files = []
-    for file, file_format in zip(files, formats, strict=True):
-        if file_format == "text":
-            encoding_of(file)  # refuses a binary file
-            plain_files.append(file)
+    formats = {}
+    for file in files:
+        if file.is_dir():
+            formats[file] = "saved"
         else:
-            next(RECORD_READERS[file_format](file, field), None)
+            formats[file] = text_formats.checked_format(file, config, reading.checks_content)
+        if formats[file] != "text":
+            bad = BadRecords(config.skip_bad_records, is_quiet=True)
+            next(RECORD_READERS[formats[file]](file, config.field, bad), None)
+    plain_files = [file for file in files if formats[file] == "text"]
     if 0 < len(plain_files) < len(files):
         log.warning(
             "%d of %d files are read as plain text, such as %s",
@@ -111,11 +139,20 @@ def _check_files(files: list[Path], formats: list[str], field: str) -> None:
             len(files),
             plain_files[0],
         )
-    if plain_files == files and field != DataConfig.field:
+    if plain_files == files and config.field != DataConfig.field:
         raise CorpusError(
-            f"data.field={field}, but by its name {files[0]} is plain text. "
+            f"data.field={config.field}, but by its name {files[0]} is plain text. "
             "Add data.format=json or data.format=csv"
         )
+    return formats
+
+
+def _read_files(formats: dict[Path, str], config: DataConfig, bad: BadRecords) -> Iterator[Piece]:
+    for file, file_format in formats.items():
+        if file_format == "text":
+            yield from read_document(file, raw_bytes_ok=config.tokenizer == "byte")
+        else:
+            yield from cut_records(RECORD_READERS[file_format](file, config.field, bad))
 
 
 def _torch_source() -> Source:
@@ -133,7 +170,8 @@ def _torch_source() -> Source:
     names.sort(key=lambda name: hashlib.sha256(name.encode()).digest())
     files = [root / name for name in names]
     identity = [file_identity(file) for file in files]
-    return Source(identity, lambda: _read_files(files, DataConfig()))
+    formats = dict.fromkeys(files, "text")
+    return Source(identity, lambda bad: _read_files(formats, DataConfig(), bad))
 
 
 def _download(config: DataConfig, cache: Path) -> Path:
@@ -174,67 +212,3 @@ def _fetch(url: str, file: Path) -> str:
         if getattr(reply, "length", None):
             raise ConnectionError(f"the connection broke, with {reply.length:,} bytes to go")
     return checksum.hexdigest()
-
-
-def _hub_source(config: DataConfig) -> Source:
-    """Return a dataset that is on the Hugging Face Hub, or in local Parquet files."""
-    path = config.path
-    assert path
-    # A dataset's name is `name` or `owner/name`. We take anything that looks like a path for one.
-    is_local = Path(path).exists() or path.startswith(("/", ".", "~")) or "*" in path
-    if is_local:
-        files = _local_dataset_files(path, config.split)
-        identity = [file_identity(file) for file in files]
-    else:
-        files = []
-        identity = [[path, config.subset, config.split]]
-    return Source([identity, config.field], lambda: _read_dataset(config, files))
-
-
-def _local_dataset_files(path: str, split: str) -> list[Path]:
-    """Return the Parquet files at `path`. If they are named for splits, only those of `split`."""
-    files = [file for file in find_files(path) if file.suffix.lower() == ".parquet"]
-    if not files:
-        raise CorpusError(f"data.path: found no .parquet files at {path}")
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
-        return files
-
-    def words_in(file: Path) -> set[str]:
-        return set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
-
-    # A downloaded dataset has its test split in the same folder, and we must not train on that.
-    if any(words_in(file) & {*_SPLIT_NAMES, split} for file in files):
-        files = [file for file in files if split in words_in(file)]
-        if not files:
-            raise CorpusError(f"no file in {path} is named for data.split={split}")
-    return files
-
-
-def _read_dataset(config: DataConfig, files: list[Path]) -> Iterator[Piece]:
-    """Stream rows with `datasets`: from `files` if there are any, and otherwise from the Hub."""
-    # Without this, `datasets` reports even the loading of local files to the Hub.
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    import datasets  # imported only here, because it takes seconds
-
-    try:
-        if files:
-            paths = [glob.escape(str(file.resolve())) for file in files]
-            rows = datasets.load_dataset("parquet", data_files=paths, split="train", streaming=True)
-        else:
-            # Once the rows flow, `datasets` retries a failed read by itself.
-            rows = remote.retrying(
-                lambda: datasets.load_dataset(
-                    config.path, config.subset, split=config.split, streaming=True
-                )
-            )
-        for number, row in enumerate(rows, start=1):
-            if config.field not in row:
-                raise ValueError(f"data.field={config.field} is none of {', '.join(row)}")
-            text = row[config.field]
-            if not isinstance(text, str):
-                raise ValueError(f"row {number} holds {text!r:.40} in place of text")
-            yield from cut_document([text.removeprefix("\ufeff")])
-    except Exception as error:  # the errors of datasets, pyarrow and HTTP share no base class
-        remote.raise_if_outage(error, f"the dataset {config.path}")
-        raise CorpusError(f"cannot read the dataset {config.path}: {error}") from error

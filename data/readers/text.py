@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data.config import CorpusError
-from data.readers.files import open_text
+from data.readers.opening import open_text
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,15 @@ def _read_chunks(file: Path, raw_bytes_ok: bool) -> Iterator[str]:
                 warned = True
             line += text.count("\n")
             yield text
+
+
+def cut_records(texts: Iterable[str]) -> Iterator[Piece]:
+    """Cut each text, as a document of its own."""
+    for text in texts:
+        if len(text) > PIECE_CHARS:
+            yield from cut_document([text])
+        elif text:
+            yield Piece(text, True)
 
 
 def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:

@@ -1,9 +1,11 @@
 """JSON, CSV and Parquet, as people really save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import re
 import tracemalloc
 
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 from support import tokens
 
 from data import CorpusError
-from data.readers import csv_files, json_files, records, sources
+from data.readers import csv_files, json_files, json_stream, records, sources
 
 TEXTS = ["NA", "007", "2024-01-02", 'a, b; "c"\td|e', " two\n\nlines ", "naïve 🙂"]
 CLEAN = [token for text in TEXTS for token in (*text.encode(), 256)]
@@ -46,6 +48,15 @@ FORMS = {
     "lines.json": LINES.replace('"text"', '"Text"'),
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
+    "joined.jsonl": LINES.replace("}\n", "}", 1).replace('{"id": 3', '\ufeff{"id": 3'),
+    "from-jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "pages.json": json.dumps(ROWS[:2]) + "\n" + json.dumps(ROWS[2:]),
+    "odd-fields.json": json.dumps(
+        [
+            row | {"n": float("nan"), "low": -float("inf"), "id": 2**70, "cut": "\ud83d"}
+            for row in ROWS
+        ]
+    ),
     "strings.json": json.dumps(TEXTS),
     "plain.csv": table(),
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
@@ -71,6 +82,11 @@ def test_each_form_gives_the_tokens_of_the_clean_file(prepare, tmp_path, name):
         f"wide-{name}.gz": gzip.compress(text.replace("\n", "\r\n").encode("utf-16")),
         f"members-{name}.gz": gzip.compress(content[:half]) + gzip.compress(content[half:]),
         f"frames-{name}.zst": zstd(content[:half]) + zstd(content[half:]),
+        f"pzstd-{name}.zst": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd(content),
+        f"streams-{name}.xz": lzma.compress(content[:half]) + lzma.compress(content[half:]),
+        f"streams-{name}.bz2": bz2.compress(content[:half]) + bz2.compress(content[half:]),
+        f"wrong-suffix-{name}.gz": lzma.compress(content),
+        f"no-suffix-{name}": bz2.compress(content),
         f"unpacked-by-a-browser-{name}.gz": content,
     }
     for variant, saved in variants.items():
@@ -103,7 +119,16 @@ BROKEN = [
     ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: data.field=text is there 2 times"),
     ("a.jsonl", '{"text": "\\ud800"}', "line 1: the text is not valid Unicode"),
     ("a.json", '[\n{"text": "a"},\n{"text":\n7}]', "line 3: found 7"),
-    ("a.json", '[{"text": "a"}\n', "line 2: not valid JSON: expecting ',' or"),
+    ("a.json", '[{"text": "a"}\n', "line 2: not valid JSON: .* premature EOF"),
+    ("a.json", '[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
+    ("a.json", '[\n{"text": "a", "text": "b"}]', "line 2: data.field=text is there 2 times"),
+    ("a.json", '["a",\n"b \\ud83d c"]', "line 2: .* an emoji is cut in two"),
+    ("a.json", '["a",\n"\\ud83d\\u0041"]', "line 2: .* an emoji is cut in two"),
+    ("a.jsonl", '{"text": "\\udca9"}', "line 1: .* an emoji is cut in two"),
+    ("a.jsonl", '{"text": "©"}'.encode("cp1252"), "line 1: .* Save the file as UTF-8"),
+    ("a.json", '["a",\n"©"]'.encode("cp1252"), "line 2: .* Save the file as UTF-8"),
+    ("a.jsonl.xz", lzma.compress(LINES.encode())[:-20], "ended before"),
+    ("a.jsonl.bz2", bz2.compress(LINES.encode()) + b"BZh9" + bytes(10**5), "is damaged"),
     ("a.json", "[" * 100_000, "line 1: not valid JSON"),
     ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells under a header of 2"),
     ("a.csv", "text,id\na,1\nb\n", "line 3: 1 cells"),
@@ -115,7 +140,7 @@ BROKEN = [
     ("a.parquet", parquet(text=["a", None]), "row 2: found null"),
     ("a.parquet", parquet(body=["a"]), "data.field=text is none of 'body'"),
     ("a.parquet", parquet(text=["a"])[:-5], "magic bytes"),
-    ("a.jsonl.zst", zstd(LINES.encode())[:-5], "Truncated"),
+    ("a.jsonl.zst", zstd(LINES.encode())[:-5], "ended before"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-8] + bytes(8), "cannot read"),
     ("a.csv", "id,type,body\n1,text,a\n2,image,b\n", "lines 1 and 2 could each be the header"),
     ("a.csv", "Text, version 2\ntext,id\na,1\n", "lines 1 and 2 could each be the header"),
@@ -163,13 +188,67 @@ def test_any_texts_are_read_as_they_were_written(tmp_path_factory, texts, chunk,
     file = tmp_path_factory.getbasetemp() / "records"
     rows = [{"ok": False, "n": -1.5e10, "text": text} for text in texts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "_CHUNK_CHARS", chunk)
+        patch.setattr(json_stream, "_CHUNK_CHARS", chunk)
         for content in json.dumps(rows, indent=1), "\n".join(map(json.dumps, rows)):
             file.write_text(content)
             assert list(json_files.read_json(file, "text")) == texts
     cells = [[""], *([1, text] for text in texts)]
     file.write_text(table(rows=cells, delimiter=separator), encoding="utf-8")
     assert list(csv_files.read_csv(file, "text")) == texts
+
+
+PARTS = ["\\", "ud83d", "\\ud83d", "🙂", '"', "a", ": NaN", ",", "\ud83d ", " \udca9"]
+
+
+@given(st.lists(st.lists(st.sampled_from(PARTS)).map("".join)), st.integers(1, 30))
+def test_an_array_gives_the_texts_that_json_loads_gives(tmp_path_factory, texts, chunk):
+    file = tmp_path_factory.getbasetemp() / "array"
+    file.write_text(json.dumps([{"n": float("nan"), "text": text} for text in texts]))
+    valid = [text for text in texts if not re.search("[\ud800-\udfff]", text)]
+    bad = records.BadRecords(skips=True, is_quiet=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_stream, "_CHUNK_CHARS", chunk)
+        assert list(json_files.read_json(file, "text", bad)) == valid
+    assert bad.count == len(texts) - len(valid)
+
+
+FLAWED = {
+    "a.jsonl": '{"text": "a"}\n{"text": null}\n{"text": "cut\n{"id": 1}\n{"text": "b"}\n',
+    "b.jsonl": '{"text": "a"}\n{"text": "\\ud83d"}\n[1]\n"' + "x" * 300 + '"\n{"text": "b"}',
+    "a.json": '[{"text": 1.5}, {"text": "a"}, {"text": "\\ud83d"}, null, {"text": "b"}]',
+    "a.csv": b"id,text\n1,a\n2\n3,x,y\n4,caf\xe9\n5,b\n",
+    "a.parquet": parquet(text=[None, b"a", b"\xff", None, b"b"]),
+}
+
+
+@pytest.mark.parametrize("name", FLAWED)
+def test_bad_records_are_skipped_and_counted_on_request(
+    prepare, tmp_path, monkeypatch, caplog, name
+):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 100)
+    content = FLAWED[name]
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    for _ in "prepared", "from the cache":
+        caplog.clear()
+        assert tokens(prepare(tmp_path / name, skip_bad_records=True)) == [97, 256, 98, 256]
+        assert "bad records skipped in the training text: 3;" in caplog.text
+    with pytest.raises(CorpusError, match=r"add data\.skip_bad_records=true"):
+        prepare(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", '["a", "b" "c"]'),
+        ("a.json", '// list\n[\n"a",\n"b"\n]'),
+        ("a.csv", 'text\na\n"b\nc\n'),
+    ],
+)
+def test_a_flaw_that_hides_the_next_record_is_never_skipped(prepare, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(CorpusError) as refusal:
+        prepare(tmp_path / name, skip_bad_records=True)
+    assert "skip_bad_records" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.csv"])

@@ -1,0 +1,80 @@
+"""Builds a corpus from ids that another tool has made. Every id is checked once, here."""
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from data import tokenizing
+from data.config import CorpusError, DataConfig
+from data.corpus import INDEX, TOKENIZER, Corpus
+from data.durable import exists_now, write_atomically
+from data.lease import Lease
+from data.readers import saved_datasets
+from data.readers.token_checks import largest_id
+from data.shard import Shard
+from data.tokenizer import Ids, NoTokenizer, Tokenizer, make_tokenizer
+
+# A larger id means that the file was misread, and an embedding for it would take all memory.
+MAX_VOCABULARY = 1 << 24
+
+
+def index_in_place(
+    folder: Path, config: DataConfig, train: Sequence[Shard], held_out: Sequence[Shard]
+) -> Corpus:
+    """Use token files without copying them. The result has no fingerprint yet."""
+    shards = (*train, *held_out)
+    tokenizer = _store_tokenizer(folder, config, ((shard.path, shard.chunks()) for shard in shards))
+    tokens = sum(shard.tokens for shard in shards)
+    return Corpus(
+        folder,
+        tokens,
+        shard_tokens=tokens,
+        vocab_size=tokenizer.vocab_size,
+        fingerprint="",
+        in_place=shards,
+        held_out=sum(shard.tokens for shard in held_out),
+    )
+
+
+def copy_saved(
+    folder: Path, config: DataConfig, train: Sequence[Path], held_out: Sequence[Path], lease: Lease
+) -> Corpus:
+    """Copy the ids of saved datasets into shards, because Arrow does not keep them in one piece."""
+
+    def ids_of(dataset: Path) -> Iterator[Ids]:
+        return saved_datasets.read_ids(dataset, config.field)
+
+    def part(datasets: Sequence[Path]) -> tokenizing.Part:
+        def read(done: int) -> Generator[Ids, None, None]:
+            batches = itertools.chain.from_iterable(map(ids_of, datasets))
+            yield from itertools.islice(batches, done, None)
+
+        return read
+
+    every_id = ((str(dataset), ids_of(dataset)) for dataset in (*train, *held_out))
+    tokenizer = _store_tokenizer(folder, config, every_id)
+    held_out_part = part(held_out) if held_out else None
+    corpus = tokenizing.write_ids(folder, tokenizer.vocab_size, part(train), held_out_part, lease)
+    if corpus is None:
+        raise CorpusError(f"data.path: the files at {config.path} hold no tokens to train on")
+    return corpus
+
+
+def _store_tokenizer(
+    folder: Path, config: DataConfig, ids_by_place: Iterable[tuple[str, Iterable[Ids]]]
+) -> Tokenizer:
+    """Check the ids against `data.tokenizer`. Without one, the largest id ends the vocabulary."""
+    named = make_tokenizer(config.tokenizer, ()) if config.tokenizer else None
+    if named:
+        limit = named.vocab_size
+        explanation = f"data.tokenizer={config.tokenizer}. Name the tokenizer that made the ids"
+    else:
+        limit = MAX_VOCABULARY
+        explanation = "any vocabulary"
+    if config.format == "uint32":
+        explanation += ". If the number is huge, the ids may be narrower: set data.format=uint16"
+    largest = max(largest_id(ids, place, limit, explanation) for place, ids in ids_by_place)
+    tokenizer = named or NoTokenizer(largest + 1)
+    is_unfinished = not exists_now(folder / INDEX)  # another process may have been faster
+    write_atomically(folder / TOKENIZER, tokenizer.to_json(), replace=is_unfinished)
+    return tokenizer
