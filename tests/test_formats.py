@@ -1,12 +1,18 @@
 """What users have stored must open in every later version. Never regenerate these fixtures."""
 
+import json
+import lzma
 import shutil
+from pathlib import Path
 
 import pytest
+import xxhash
 from support import ROOT, call_train, field
 
+import data
 import ft
 from configs import keys
+from data.reading import Reading
 from ft import harness
 from ft.checkpoint.tiers.storage import Storage
 from ft.records.decisions import DecisionLog
@@ -81,6 +87,70 @@ def test_damage_to_records_with_no_checksum_is_named(tmp_path, monkeypatch, caps
     assert call_train([*command, "train.steps=6"]) == 2
     assert file.name in capsys.readouterr().err
     assert not (run.path / "generations" / "000003.json").exists()
+
+
+def test_a_run_keeps_the_tokens_that_the_release_misread(tmp_path, monkeypatch, capsys):
+    """The release took the test file, the validation file and a Git LFS pointer for training."""
+    run, command = open_copy("format1-misread", tmp_path, monkeypatch)
+    command += ["data=text", "data.path=splits", "data.cache_dir=cache", "launch.nproc=1"]
+    command += ["train.global_batch=4", "train.micro_batch=4", "train.steps=3"]
+    shutil.rmtree("cache")
+    assert call_train(command) == 0
+    assert field(run, "restore") == [2]
+    assert field(run, "finish")[-1] == 3
+
+    # The cache now has that corpus again, and a new run must not take it.
+    assert call_train([*command, "run.dir=new"]) == 2
+    assert "notes.txt cannot be read as text: it is a Git LFS pointer" in capsys.readouterr().err
+
+
+def folder_of_the_release(config):
+    """Where the release keeps the corpus of one text file. A copied file has other times."""
+    file = Path(config.path).resolve()
+    status = file.stat()
+    stamp = [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    recipe = json.dumps([1, [[stamp], "auto", "text"], "byte", None])
+    return Path(config.cache_dir, f"text-{xxhash.xxh3_64_hexdigest(recipe.encode())}").resolve()
+
+
+@pytest.mark.parametrize(
+    ("source", "path", "fingerprint", "now"),
+    [
+        ("text", "splits", "4207acb5fc384f64483e68025d559e37", "Git LFS"),
+        ("text", "dump", "d4e4294699279d795b424466ff00fbe6", "JSON Lines"),
+        ("tokens", "ids.pkl", "a5a83951d9d6cfb5d9732255e6c0d9f4", "a pickle"),
+        ("tokens", "arrays", "c0693476b38844523205b0adabf9637f", 43),
+    ],
+)
+def test_only_version_1_reads_as_the_release_did(
+    tmp_path, monkeypatch, source, path, fingerprint, now
+):
+    """The fingerprints are those that the release gave."""
+    open_copy("format1-misread", tmp_path, monkeypatch)
+    config = data.DataConfig(source, path, cache_dir="cache")
+    assert data.prepare(config, reading=Reading(version=1)).fingerprint == fingerprint
+    if isinstance(now, int):
+        assert data.prepare(config).tokens == now
+    else:
+        with pytest.raises(data.CorpusError, match=now):
+            data.prepare(config)
+
+
+def test_a_new_run_takes_a_corpus_of_the_release_only_if_it_was_read_rightly(tmp_path, monkeypatch):
+    open_copy("format1-misread", tmp_path, monkeypatch)
+    [prepared] = Path("cache").glob("text-*")
+    Path("plain.txt").write_bytes(b"text")
+    Path("packed.txt").write_bytes(lzma.compress(b"text"))
+    for path, is_taken in ("plain.txt", True), ("packed.txt", False):
+        config = data.DataConfig("text", path, cache_dir="cache")
+        old = shutil.copytree(prepared, folder_of_the_release(config))
+        assert data.prepare(config, reading=Reading(version=1)).folder == old
+        assert (data.prepare(config).folder == old) == is_taken
+
+
+def test_a_reading_of_a_later_version_is_refused():
+    with pytest.raises(data.CorpusError, match="a later ftgpt"):
+        Reading.from_record({"version": Reading().version + 1})
 
 
 def test_records_of_format_2():
