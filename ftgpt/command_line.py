@@ -39,6 +39,7 @@ _LITERAL_KEYS = {
     *("run.dir", "run.init_from", "checkpoint.dir", "checkpoint.memory_dir"),
     *("launch.node", "launch.endpoint"),
     *("data.path", "data.url", "data.sha256", "data.tokenizer", "data.cache_dir", "data.field"),
+    "data.revision",
 }
 _BASE = "_stored"  # the name under which `parse_onto` gives Hydra a run's config
 

@@ -74,7 +74,9 @@ _READ_BY = {
     "sha256": ("text",),
     "subset": ("hub",),
     "split": ("hub",),
+    "revision": ("hub",),
     "field": ("text", "hub"),
+    "skip_bad_records": ("text", "hub"),
     "max_tokens": ("text", "hub", "torch"),
 }
 
