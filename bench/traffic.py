@@ -93,7 +93,7 @@ def _count(folder: str) -> int:
     measured = {name: _gradient_bytes(config, group) for name, config in SUMS.items()}
     if group.rank == 0:
         Path(folder, "bytes.json").write_text(json.dumps(measured))
-    group.gather(None)
+        ft.RunDir(folder).log_event("finish", step=0)  # this ends the other node's launch too
     return ft.Exit.FINISHED
 
 

@@ -28,9 +28,10 @@ from ft.launcher.cluster import addresses, election
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
+from ft.launcher.fixed_rendezvous import FixedRendezvous
 from ft.launcher.last_resort import exit_if_stuck
 from ft.launcher.local import child, fork_server, out_of_memory, worker
-from ft.launcher.local.single_node import SingleNode, SingleNodeRendezvous
+from ft.launcher.local.single_node import SingleNode
 from ft.launcher.local.standbys import Standbys
 from ft.launcher.local.worker_process import WorkerTask
 from ft.launcher.local.workers import LocalWorkers
@@ -90,7 +91,7 @@ def launch(
         local_world_size=nproc,
         entrypoint=work,
         args=args,
-        rdzv_handler=SingleNodeRendezvous(),  # a placeholder: each group gets a handler of its own
+        rdzv_handler=FixedRendezvous.alone(),  # a placeholder: each group gets its own handler
         local_addr=addr,
     )
     watchdog = watchdog or WatchdogConfig()

@@ -1,7 +1,13 @@
-"""Runs one of torchelastic's rendezvous, which decides the members of one round."""
+"""Decides the members of one round, and lets torchelastic assign their ranks.
+
+At a restart, the plan has invited the members already. If all of them come, that is the group.
+Otherwise torchelastic's dynamic rendezvous decides. It would be slow to use it every time: all
+nodes compete to rewrite one list of all nodes, and each waits a second before it looks again.
+"""
 
 import json
 import os
+import time
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -18,9 +24,12 @@ from ft.launcher.cluster.rounds import Round
 from ft.launcher.cluster.store import in_background
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import AssignRanks, FormedGroup
+from ft.launcher.fixed_rendezvous import FixedRendezvous
 from ft.launcher.node import Node
 
 JOIN_TIMEOUT_S = 10.0  # a round is given up if it has not formed in `launch.last_call` plus this
+_ARRIVAL_TIMEOUT_S = 2.0
+_POLL_S = 0.05
 
 
 class Joined(NamedTuple):
@@ -36,11 +45,7 @@ def join(round_: Round, me: Node, config: LaunchConfig, assign_ranks: AssignRank
 
     Call this on a thread: it may block for good if another node or the store freezes.
     """
-    min_nodes, max_nodes = config.node_range()
-    if round_.invited_only:
-        max_nodes = len(round_.plan_before.invited)  # so that there is no last call to wait for
-        min_nodes = min(min_nodes, max_nodes)
-    handler = _handler(round_.rendezvous_store(), min_nodes, max_nodes, config.last_call, me.addr)
+    handler = _handler_for(round_, me, config)
     group = assign_ranks(handler)
     assert group.store and group.group_world_size
 
@@ -62,7 +67,35 @@ def join(round_: Round, me: Node, config: LaunchConfig, assign_ranks: AssignRank
     return Joined(FormedGroup(group, env), server)
 
 
-def _handler(
+def _handler_for(round_: Round, me: Node, config: LaunchConfig) -> RendezvousHandler:
+    store = round_.rendezvous_store()
+    min_nodes, max_nodes = config.node_range()
+    if round_.invited_only:
+        # By address, as the dynamic rendezvous has them.
+        invited = sorted(round_.plan_before.invited, key=lambda node: node.addr)
+        if _all_invited_come(round_, me):
+            return FixedRendezvous(store, invited.index(me), len(invited), invited[0].addr)
+        max_nodes = len(invited)  # so that there is no last call if the others come after all
+        min_nodes = min(min_nodes, max_nodes)
+    return _dynamic_handler(store, min_nodes, max_nodes, config.last_call, me.addr)
+
+
+def _all_invited_come(round_: Round, me: Node) -> bool:
+    """Wait a moment for the invited nodes. All nodes get the same answer."""
+    round_.arrive(me)
+    deadline = time.monotonic() + _ARRIVAL_TIMEOUT_S
+    counts_arrivals = me == round_.plan_before.invited[0]
+    while (is_complete := round_.is_complete()) is None:
+        if counts_arrivals and round_.have_all_arrived():
+            round_.decide_complete(True)
+        elif time.monotonic() > deadline:
+            round_.decide_complete(False)
+        else:
+            time.sleep(_POLL_S)
+    return is_complete
+
+
+def _dynamic_handler(
     store: dist.Store, min_nodes: int, max_nodes: int, last_call_s: float, addr: str
 ) -> RendezvousHandler:
     """A rendezvous that completes when `max_nodes` have come, or a last call after `min_nodes`."""

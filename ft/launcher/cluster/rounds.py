@@ -4,6 +4,8 @@ A round is one of torchelastic's rendezvous, the group that it forms, and the re
 it. Each round has a new rendezvous. A reused one would first wait for the dead nodes to time out,
 and then for a last call, even though all surviving nodes are already there.
 
+    N/arrived     the invited nodes that have come to round N
+    N/complete    whether all of them came in time, so that they need no rendezvous
     N/store/      the keys of round N's rendezvous
     N/members     the nodes of round N; an empty list if it was given up before it formed
     N/waiting-I   a node that is not a member, and would like to join
@@ -14,8 +16,8 @@ and then for a last call, even though all surviving nodes are already there.
     heartbeat     keeps changing while some member is alive. A node that cannot reach the members
                   learns from it whether they are dead, or only cut off from it.
 
-Each member adds its part to `seen` and `reports`. All other keys, but for the heartbeat and those
-of the rendezvous, are written once: the first value stays.
+Each node adds its part to `arrived`, `seen` and `reports`. All other keys, but for the heartbeat
+and those of the rendezvous, are written once: the first value stays.
 """
 
 import time
@@ -62,6 +64,20 @@ class Round:
     def rendezvous_store(self) -> dist.Store:
         """A new connection for the round's rendezvous, whose calls may block it for a long time."""
         return self._store.connect(f"{self.number}/store")
+
+    def arrive(self, node: Node) -> None:
+        self._store.add(f"{self.number}/arrived", node.id)
+
+    def have_all_arrived(self) -> bool:
+        arrived = set(self._store.read_added(f"{self.number}/arrived"))
+        return all(node.id in arrived for node in self.plan_before.invited)
+
+    def decide_complete(self, is_complete: bool) -> None:
+        self._write_once("complete", is_complete)
+
+    def is_complete(self) -> bool | None:
+        """What the first call of `decide_complete` said, on any node. None until then."""
+        return self._read("complete")
 
     def members(self) -> list[Node] | None:
         """The nodes in the order of their ranks; [] if the round was given up; None until then."""

@@ -3,16 +3,10 @@
 import socket
 from collections.abc import Callable
 
-import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import (
-    RendezvousHandler,
-    RendezvousInfo,
-    RendezvousStoreInfo,
-)
-
 from ft.launcher.attribution import NodeReport, RestartPlan, RoundSummary, plan_restart
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import AssignRanks, FormedGroup, Wait
+from ft.launcher.fixed_rendezvous import FixedRendezvous
 from ft.launcher.node import Node
 from ft.parallel.group import STORE_FILE
 from ft.records.run_dir import RunDir
@@ -36,7 +30,7 @@ class SingleNode:
         # The workers meet in a file. A TCP store looks each client up in DNS, even on loopback.
         store_file = self._run.path.resolve() / "store"
         store_file.unlink(missing_ok=True)
-        return FormedGroup(assign_ranks(SingleNodeRendezvous()), {STORE_FILE: str(store_file)})
+        return FormedGroup(assign_ranks(FixedRendezvous.alone()), {STORE_FILE: str(store_file)})
 
     def ended_elsewhere(self) -> bool:
         return False
@@ -57,28 +51,3 @@ class SingleNode:
 
     def close(self) -> None:
         pass
-
-
-class SingleNodeRendezvous(RendezvousHandler):
-    """A rendezvous that completes at once. torchelastic's first waits at random for up to 0.3 s."""
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        return RendezvousInfo(dist.HashStore(), 0, 1, RendezvousStoreInfo("unused", 0))
-
-    def num_nodes_waiting(self) -> int:
-        return 0
-
-    def get_backend(self) -> str:
-        return "alone"
-
-    def get_run_id(self) -> str:
-        return "ftgpt"
-
-    def is_closed(self) -> bool:
-        return False
-
-    def set_closed(self) -> None:
-        pass
-
-    def shutdown(self) -> bool:
-        return True
