@@ -46,6 +46,8 @@ SETTINGS = [
     ["checkpoint.memory_every=3", "checkpoint.keep=2"],
     ["launch.nproc=2"],
     ["parallel.reduce=native"],
+    ["parallel.sum_group=2", "launch.standby=true"],
+    ["parallel.sum_group=3", "launch.nproc=2"],
 ]
 
 

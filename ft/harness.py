@@ -116,9 +116,8 @@ class Job:
     def worker(self, rank: int) -> psutil.Process:
         """Return the process of a rank in the newest group."""
         pid = self.events("start")[-1]["workers"][rank]["pid"]
-        # Search only the job's descendants: an old pid may now belong to an unrelated process.
-        descendants = psutil.Process(self.process.pid).children(recursive=True)
-        return next(process for process in descendants if process.pid == pid)
+        # Search only the job's processes: an old pid may now belong to an unrelated one.
+        return next(process for process in self.processes() if process.pid == pid)
 
     def signal_worker(self, rank: int, number: int = signal.SIGKILL) -> None:
         """Send a signal to one rank."""

@@ -222,7 +222,7 @@ class RunDir:
         """Return the metrics of each step, by step number.
 
         When a step was run again, its new row replaces the old rows of that step and all later
-        steps.
+        steps. Those of the later steps count again if the run then restores one of them.
 
         Args:
             since: Read only as much of the log's end as has the steps from this one on. The result
@@ -239,11 +239,18 @@ class RunDir:
 
     def _steps_after(self, offset: int) -> dict[int, jsonl.Row]:
         steps: dict[int, jsonl.Row] = {}
+        undone: dict[int, jsonl.Row] = {}
         rows = jsonl.Follower(self.metrics_file, offset).rows()  # it skips a line that is cut
         for row in logs.iter_usable_metrics(rows):
-            while steps and next(reversed(steps)) >= row["step"]:
-                steps.popitem()
-            steps[row["step"]] = row
+            step = row["step"]
+            while steps and next(reversed(steps)) >= step:
+                undone.update([steps.popitem()])
+            undone.pop(step, None)
+            # A group that lacks some nodes may go back, and the next one find a later snapshot.
+            if step - 1 in undone:
+                skipped = sorted(number for number in undone if number < step)
+                steps |= {number: undone.pop(number) for number in skipped}
+            steps[step] = row
         return steps
 
     def follow(self, log: Path) -> jsonl.Follower:

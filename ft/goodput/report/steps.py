@@ -74,7 +74,8 @@ class Steps:
 
         arrays = dict(zip(_COLUMNS, np.concatenate(whole_columns).T, strict=True))
         curves = _curves(np.concatenate(points), list(column_of))
-        return cls(**arrays, kept=_is_below_all_later(arrays["step"]), curves=curves)
+        kept = _is_below_all_later(_without_detours(arrays["step"]))
+        return cls(**arrays, kept=kept, curves=curves)
 
     def newest_kept(self) -> int | None:
         """Return the number of the last row that is kept, if there is one."""
@@ -156,6 +157,19 @@ def _curves(points: NDArray[np.void], names: list[str]) -> dict[str, Curve]:
     ends = np.searchsorted(points["column"], np.arange(len(names)), side="right")
     parts = zip(names, np.split(points, ends[:-1]), strict=True)
     return {name: Curve(part["row"], part["value"]) for name, part in parts if len(part)}
+
+
+def _without_detours(steps: Floats) -> Floats:
+    """Put NaN for steps that were made again, if the run then restored a later snapshot.
+
+    That happens when a group goes back because it lacks some nodes, and those nodes then return.
+    """
+    jumps = 1 + np.flatnonzero(np.diff(steps) > 1)
+    result = steps.copy()
+    for jump in jumps[np.isin(steps[jumps] - 1, steps)]:
+        if len(restored := np.flatnonzero(steps[:jump] == steps[jump] - 1)):
+            result[restored[-1] + 1 : jump] = math.nan
+    return result
 
 
 def _is_below_all_later(steps: Floats) -> NDArray[np.bool_]:

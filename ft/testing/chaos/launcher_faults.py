@@ -15,11 +15,14 @@ from ft.testing.chaos.outcome import FiredFault
 OUTAGE_S = 2.0
 
 
-def _worker_and_server(cluster: LocalCluster, rank: int) -> tuple[psutil.Process, psutil.Process]:
-    worker = cluster.live[cluster.node_of(rank)].worker(rank)
-    server = worker.parent()
-    assert server
-    return worker, server
+def _worker_and_server(
+    cluster: LocalCluster, rank: int
+) -> tuple[psutil.Process, psutil.Process | None]:
+    """A rank's worker, and the server that forked it. A standby can outlive its server."""
+    job = cluster.live[cluster.node_of(rank)]
+    worker = job.worker(rank)
+    parent = worker.parent()
+    return worker, parent if parent in job.processes() else None
 
 
 def freeze_fork_server(cluster: LocalCluster, rng: random.Random) -> FiredFault:
@@ -27,7 +30,8 @@ def freeze_fork_server(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     rank = cluster.random_rank(rng)
     worker, server = _worker_and_server(cluster, rank)
     fired = FiredFault(f"node {cluster.node_of(rank)}")
-    server.suspend()
+    if server:
+        server.suspend()
     worker.kill()
     return fired
 
@@ -36,6 +40,10 @@ def kill_fork_server(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     """Kill a node's fork server and a rank. Half of the time, kill the next server too."""
     rank = cluster.random_rank(rng)
     worker, server = _worker_and_server(cluster, rank)
+    if not server:
+        fired = FiredFault(f"node {cluster.node_of(rank)}, already dead")
+        worker.kill()
+        return fired
     launcher = server.parent()
     assert launcher
     earlier_children = set(launcher.children())
