@@ -22,15 +22,16 @@ from torch.distributed.elastic.agent.server import (
 from torch.distributed.elastic.events import Event, EventSource
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
-from ft.errors import Exit, Fatal, InputError
+from ft.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan
 from ft.launcher.cluster import addresses, election
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
+from ft.launcher.exit_status import NO_LAST_SAVE, exit_status
 from ft.launcher.fixed_rendezvous import FixedRendezvous
 from ft.launcher.last_resort import exit_if_stuck
-from ft.launcher.local import child, fork_server, out_of_memory, worker
+from ft.launcher.local import child, fork_server, worker
 from ft.launcher.local.single_node import SingleNode
 from ft.launcher.local.standbys import Standbys
 from ft.launcher.local.worker_process import WorkerTask
@@ -48,7 +49,6 @@ from ft.watchdog.monitor import HeartbeatMonitor, Stall
 from ft.watchdog.timeouts import Timeouts
 
 _POLL_S = 0.1
-_NO_LAST_SAVE = "stopped without a last save"
 
 
 def launch(
@@ -113,7 +113,7 @@ def launch(
             stack.callback(backlog.flush)
             agent.run()
     except LaunchEnded as ended:
-        return _exit_status(ended.plan, config, run)
+        return exit_status(ended.plan, config, run)
     raise AssertionError("the restart loop ends only by raising LaunchEnded")
 
 
@@ -362,7 +362,7 @@ class _Agent(SimpleElasticAgent):
         if self._progress.has_finished():
             raise LaunchEnded.finished()
         if self._stop.interrupts > 1 or self._has_been_leaving_for(self._config.grace):
-            raise LaunchEnded.stopped(_NO_LAST_SAVE)
+            raise LaunchEnded.stopped(NO_LAST_SAVE)
         return self._is_leaving()
 
     def _is_leaving(self) -> bool:
@@ -390,32 +390,3 @@ class _Agent(SimpleElasticAgent):
     def _construct_event(self, *_: Any, **__: Any) -> Event:
         # Nothing reads torchelastic's own events, and building one looks this host up in DNS.
         return Event("unused", EventSource.AGENT)
-
-
-def _exit_status(plan: RestartPlan, config: LaunchConfig, run: RunDir) -> Exit:
-    """Turn the plan that ended the launch into an exit status, or raise its error."""
-    if plan.status == Exit.BAD_INPUT:
-        raise InputError(plan.message)
-    if plan.status == Exit.GAVE_UP:
-        gave_up = f"gave up after {config.max_restarts} restarts with no progress"
-        if not plan.message and plan.events and plan.events[0].get("out_of_memory"):
-            rank, cause = plan.events[0]["rank"], plan.events[0]["cause"]
-            raise InputError(f"{gave_up}: rank {rank} {cause}. {out_of_memory.ADVICE}")
-        raise Fatal(plan.message or f"{gave_up}: {_describe_failure(plan)}")
-    if plan.message or plan.failed:
-        run.warn(plan.message or _NO_LAST_SAVE)
-        if run.events_file in backlog.flush():  # so the console cannot show it
-            backlog.warn(plan.message or _NO_LAST_SAVE)
-    return Exit(plan.status or 0)
-
-
-def _describe_failure(plan: RestartPlan) -> str:
-    """Name the rank that failed, and quote what it has printed since it last started."""
-    if not plan.events:
-        return "the nodes keep losing one another"
-    event = plan.events[0]
-    text = f"rank {event['rank']} {event['cause']}"
-    if "log" in event:  # a node that was lost has none
-        with contextlib.suppress(OSError):
-            text += f" (see {event['log']})\n{worker.last_output(Path(event['log']))}"
-    return text.rstrip()

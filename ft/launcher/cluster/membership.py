@@ -309,6 +309,8 @@ class Cluster:
     def _announce_end(self) -> None:
         """End the round, and wake the other nodes so that they see it."""
         is_first = self._round.announce_end()
+        if not self._store.is_in_folder:
+            return  # they poll a TCP store often enough
         members = self._round.members() or []
         if is_first:
             network.wake({*members, *self._round.waiting_nodes()} - {self.me})

@@ -6,6 +6,7 @@ nodes compete to rewrite one list of all nodes, and each waits a second before i
 """
 
 import json
+import math
 import os
 import time
 from datetime import timedelta
@@ -28,7 +29,7 @@ from ft.launcher.fixed_rendezvous import FixedRendezvous
 from ft.launcher.node import Node
 
 JOIN_TIMEOUT_S = 10.0  # a round is given up if it has not formed in `launch.last_call` plus this
-_ARRIVAL_TIMEOUT_S = 2.0
+_ARRIVAL_TIMEOUT_S = 2.0  # for the next of the invited nodes
 _POLL_S = 0.05
 
 
@@ -81,17 +82,19 @@ def _handler_for(round_: Round, me: Node, config: LaunchConfig) -> RendezvousHan
 
 
 def _all_invited_come(round_: Round, me: Node) -> bool:
-    """Wait a moment for the invited nodes. All nodes get the same answer."""
+    """Wait for the invited nodes, as long as more keep coming. All nodes get the same answer."""
     round_.arrive(me)
-    deadline = time.monotonic() + _ARRIVAL_TIMEOUT_S
-    counts_arrivals = me == round_.plan_before.invited[0]
+    missing_before = math.inf
+    next_count = 0.0
     while (is_complete := round_.is_complete()) is None:
-        if counts_arrivals and round_.have_all_arrived():
-            round_.decide_complete(True)
-        elif time.monotonic() > deadline:
-            round_.decide_complete(False)
-        else:
+        if time.monotonic() < next_count:
             time.sleep(_POLL_S)
+            continue
+        missing = round_.count_missing()
+        if missing in (0, missing_before):
+            round_.decide_complete(missing == 0)
+        missing_before = missing
+        next_count = time.monotonic() + _ARRIVAL_TIMEOUT_S
     return is_complete
 
 

@@ -68,9 +68,10 @@ class Round:
     def arrive(self, node: Node) -> None:
         self._store.add(f"{self.number}/arrived", node.id)
 
-    def have_all_arrived(self) -> bool:
+    def count_missing(self) -> int:
+        """How many of the invited nodes have not arrived yet."""
         arrived = set(self._store.read_added(f"{self.number}/arrived"))
-        return all(node.id in arrived for node in self.plan_before.invited)
+        return sum(node.id not in arrived for node in self.plan_before.invited)
 
     def decide_complete(self, is_complete: bool) -> None:
         self._write_once("complete", is_complete)

@@ -79,7 +79,8 @@ class Store:
 
     def add(self, key: str, value: Any) -> None:
         """Add a value to the key's collection, which is read in one call however large it is."""
-        self._call(lambda client: client.append(key, json.dumps(value) + "\n"))
+        line = json.dumps(value) + "\n"
+        self._call(lambda client: client.append(key, line))  # type: ignore[attr-defined]
 
     def read_added(self, key: str) -> list[Any]:
         """The values that were added to the key, in no certain order."""
