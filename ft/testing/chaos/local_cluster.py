@@ -5,6 +5,7 @@ trial allows. A fault can then be injected at a known step, however fast the mod
 """
 
 import contextlib
+import itertools
 import random
 import shutil
 import signal
@@ -28,6 +29,7 @@ Overrides = Mapping[str, Any]  # config values by dotted key, such as {"launch.n
 # Starts one launcher, given its run folder, its overrides and its extra environment variables.
 StartLauncher = Callable[[RunDir, Overrides, Mapping[str, str]], Job]
 
+_POLLS_PER_PROCESS_SCAN = 10
 _POLL_S = 0.05
 _SHOWN_OUTPUT_LINES = 15
 
@@ -220,9 +222,13 @@ class LocalCluster:
         timeout_s = self.settings.stuck_after_s
         row_count = len(self._rows)
         last_progress = time.monotonic()
-        while not condition():
+        for polls in itertools.count(1):
+            if condition():
+                return
             for node, job in self.live.items():
-                if job.has_ended() and not self.recent_events("finish"):
+                # This reads all of /proc. It also notes processes before their parents can die.
+                looks = polls % _POLLS_PER_PROCESS_SCAN == 0
+                if looks and job.has_ended() and not self.recent_events("finish"):
                     raise Fatal(_describe_exit(node, job))
             self._read_logs()
             if len(self._rows) != row_count:
