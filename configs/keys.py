@@ -34,9 +34,9 @@ _OPERATIONAL = {
     "run": "dir",
     # These only say where the tokens come from. The tokens themselves are fixed, by a fingerprint.
     "data": "source path format url sha256 subset split field tokenizer max_tokens cache_dir "
-    "revision skip_bad_records",
+    "revision skip_bad_records parse_special_tokens",
     "data.mix.NAME": "source path format url sha256 subset split field max_tokens "
-    "revision skip_bad_records",
+    "revision skip_bad_records parse_special_tokens",
     # Another device is treated like another processor: the run goes on, with a warning.
     "train": "device profile",
     "eval": "every sequences sample_tokens",

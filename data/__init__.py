@@ -15,12 +15,15 @@ reading.py         How a run's source was read, so that a later ftgpt reads it i
 token_corpora.py   Builds a corpus from ids that another tool has made.
 tokenizing.py      Tokenizes text into shards, and resumes that work after a kill.
 drafts.py          Writes those shards, so that a finished one is never changed.
-tokenizer.py       The byte, character and Hugging Face tokenizers.
+tokenizer.py       The tokenizers' interface, the byte and character ones, and how to make one.
+hub_tokenizer.py   A Hugging Face tokenizer, with its model's special tokens and chat template.
+tokenizer_pins.py  Keeps a Hub tokenizer at one commit.
+special_text.py    Text that spells a special token.
 durable.py         File writes that survive a crash, and a second writer.
 lease.py           Lets one process prepare while the others wait.
 remote.py          Tells a server's outage from a wrong name.
 config.py          The `data.*` settings, and the errors for unusable data.
-readers/           Finds and reads the user's text files, datasets and token files.
+readers/           Finds and reads the user's text files, datasets, token files and tokenizers.
 """
 
 from data.batches import spread

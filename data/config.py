@@ -35,6 +35,7 @@ class SourceConfig:
     val_fraction: float | None = None
     revision: str | None = None
     skip_bad_records: bool = False
+    parse_special_tokens: bool = False
 
 
 @dataclass
@@ -61,7 +62,8 @@ class DataConfig:
         subset: For `hub`: the name of the dataset's configuration.
         split: For `hub`: the split to read.
         field: The column or JSON key that holds the text.
-        tokenizer: `byte` (the default for text), `char`, a Hub name or a `tokenizer.json`.
+        tokenizer: `byte` (the default for text), `char`, a Hub name, a `tokenizer.json` or a
+            model's folder.
         max_tokens: Preparation stops after this many tokens.
         val_fraction: The share of the corpus that is held out for validation.
         shuffle: Whether each epoch visits the sequences in a new random order.
@@ -71,6 +73,7 @@ class DataConfig:
         phases: For `mix`: changes of the weights, in the order of their steps.
         revision: For `hub`: a branch, a tag or a commit. A run keeps the commit that it first got.
         skip_bad_records: Whether a record with no valid text is counted and left out, or refused.
+        parse_special_tokens: Whether text that spells a special token gets that token's id.
     """
 
     source: str = "torch"
@@ -91,6 +94,7 @@ class DataConfig:
     phases: list[Phase] = dataclasses.field(default_factory=list)
     revision: str | None = None
     skip_bad_records: bool = False
+    parse_special_tokens: bool = False
 
     def of_source(self, name: str) -> "DataConfig":
         """Return the settings that a mixture's source would have as a single corpus."""

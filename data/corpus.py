@@ -34,7 +34,7 @@ INDEX = "corpus.json"
 TOKENIZER = "tokenizer.json"
 # A larger corpus is not read in full at each launch, because that would delay recovery.
 REHASH_UP_TO_BYTES = 1 << 30
-_NOT_IN_INDEX = ("folder", "hashes_folder", "is_in_cache", "reading")
+_NOT_IN_INDEX = ("folder", "hashes_folder", "is_in_cache", "reading", "tokenizer_json")
 _MAX_FILES_NAMED = 3
 
 
@@ -53,6 +53,7 @@ class Corpus:
         hashes_folder: The folder that holds the block hashes, if it is not `folder`.
         is_in_cache: Whether `prepare` makes the folder again if it is deleted.
         reading: What `prepare` needs in order to make the same tokens again.
+        tokenizer_json: Takes the place of the stored tokenizer. See `with_tokenizer`.
     """
 
     folder: Path
@@ -65,6 +66,7 @@ class Corpus:
     hashes_folder: Path | None = field(default=None, compare=False)
     is_in_cache: bool = field(default=False, compare=False)
     reading: Reading = field(default_factory=Reading, compare=False)
+    tokenizer_json: str | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def is_at(path: str | None) -> bool:
@@ -245,6 +247,15 @@ class Corpus:
         except BadFileError as error:
             raise self._explain(error) from error
 
+    def with_tokenizer(self, definition: str | None) -> "Corpus":
+        """Return this corpus with a tokenizer that gives the same ids as the stored one.
+
+        It may know more, such as a chat template, which the first release did not store.
+        """
+        if definition in (None, self._read_tokenizer()):
+            return self
+        return replace(self, tokenizer_json=definition)
+
     def tokenizer_identity(self) -> str | None:
         """Return a hash of the tokenizer, or None for token files whose tokenizer is not known."""
         try:
@@ -256,6 +267,8 @@ class Corpus:
         return xxhash.xxh3_128_hexdigest(definition.encode())
 
     def _read_tokenizer(self) -> str:
+        if self.tokenizer_json:
+            return self.tokenizer_json
         file = self.folder / TOKENIZER
         try:
             definition = file.read_text(encoding="utf-8")

@@ -7,11 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from data import tokenizer_pins
 from data.config import CorpusError, DataConfig, SourceConfig
-from data.corpus import REHASH_UP_TO_BYTES, Corpus
+from data.corpus import REHASH_UP_TO_BYTES, TOKENIZER, Corpus
 from data.preparation import prepare
 from data.reading import Reading
-from data.tokenizer import Ids, NoTokenizer, Tokenizer, make_tokenizer
+from data.tokenizer import (
+    Ids,
+    NoTokenizer,
+    Tokenizer,
+    give_the_same_ids,
+    make_tokenizer,
+    tokenizer_from_json,
+)
 
 # The `data.*` keys that each source has for itself.
 _OWN_KEYS = "|".join(field.name for field in dataclasses.fields(SourceConfig))
@@ -65,21 +73,34 @@ def prepare_mixture(config: DataConfig, outputs: Iterable[Path] = ()) -> Mixture
 
 
 def prepare_source(
-    config: DataConfig, name: str, outputs: Iterable[Path], reading: Reading | None = None
+    config: DataConfig,
+    name: str,
+    outputs: Iterable[Path],
+    reading: Reading | None = None,
+    tokenizer_json: str | None = None,
 ) -> Corpus:
     """Prepare one source. Its tokens are not read again here, as `mixture_of` decides on that."""
     own = config.of_source(name)
     if Corpus.is_at(own.path):  # a prepared folder needs no `source`, and has its own tokenizer
         own = dataclasses.replace(own, source="tokens", tokenizer=None)
     with naming_source(name):
-        corpus = prepare(own, outputs, rehash=False, reading=reading)
+        corpus = prepare(own, outputs, rehash=False, reading=reading, tokenizer_json=tokenizer_json)
         if config.tokenizer and not own.tokenizer:
-            wanted = make_tokenizer(config.tokenizer, ())
-            if corpus.tokenizer().to_json() != wanted.to_json():
+            cache = Path(config.cache_dir).expanduser()
+            definition, pinned = tokenizer_pins.pin(
+                config.tokenizer, cache, corpus.reading, tokenizer_json
+            )
+            if definition:
+                wanted = tokenizer_from_json(definition)
+            else:
+                wanted = make_tokenizer(config.tokenizer, (), pinned)
+            if not give_the_same_ids(corpus.tokenizer(), wanted):
                 raise CorpusError(
                     f"{own.path} was prepared with another tokenizer than "
-                    f"data.tokenizer={config.tokenizer}"
+                    f"data.tokenizer={config.tokenizer}, or with other tokens around a document. "
+                    f"Prepare it again, or set data.tokenizer={corpus.folder / TOKENIZER}"
                 )
+            corpus = dataclasses.replace(corpus.with_tokenizer(definition), reading=pinned)
     return corpus
 
 
@@ -99,7 +120,9 @@ def _check_tokenizers(corpora: Mapping[str, Corpus]) -> None:
     first, *others = corpora
     expected = corpora[first].tokenizer_identity()
     for name in others:
-        if corpora[name].tokenizer_identity() != expected:
+        if corpora[name].tokenizer_identity() == expected:
+            continue
+        if not give_the_same_ids(corpora[first].tokenizer(), corpora[name].tokenizer()):
             raise CorpusError(
                 f"the sources {first} and {name} have different tokenizers, so their ids mean "
                 "different things. Set data.tokenizer to the one that all of them are to use"

@@ -7,16 +7,18 @@ complete if that file exists.
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
-from data import token_corpora, tokenizing
+from data import special_text, token_corpora, tokenizer_pins, tokenizing
 from data.config import CorpusError, DataConfig
-from data.corpus import FORMAT, INDEX, Corpus, damaged
+from data.corpus import FORMAT, INDEX, TOKENIZER, Corpus, damaged
 from data.drafts import remove_leftovers
 from data.durable import exists_now, wait_until_visible, write_atomically
 from data.lease import Lease, do_once
@@ -25,7 +27,7 @@ from data.readers.files import file_identity
 from data.readers.sources import Source, open_source
 from data.reading import Reading
 from data.shard import BadFileError
-from data.tokenizer import tokenizer_file
+from data.tokenizer import give_the_same_ids, stored_tokenizer, tokenizer_file, tokenizer_from_json
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ def prepare(
     outputs: Iterable[Path] = (),
     rehash: bool = True,
     reading: Reading | None = None,
+    tokenizer_json: str | None = None,
 ) -> Corpus:
     """Return the corpus that the config describes, and build it first if it is not in the cache.
 
@@ -47,6 +50,8 @@ def prepare(
             hashes of a corpus, if neither its own folder nor the cache can be written.
         rehash: Whether to check all the tokens now, if the corpus is small.
         reading: The `Corpus.reading` of an earlier call, to get the same tokens as then.
+        tokenizer_json: The `to_json` of the tokenizer that an earlier call got for this
+            `config.tokenizer`. With it, the tokenizer's own files are not needed.
     """
     if config.source == "mix":
         raise CorpusError("data=mix has several corpora, and this command takes only one")
@@ -64,51 +69,84 @@ def prepare(
             cache.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CorpusError(f"cannot write to data.cache_dir={cache}: {error}") from error
+        definition, reading = tokenizer_pins.pin(config.tokenizer, cache, reading, tokenizer_json)
         if config.source == "tokens":
-            folder = _prepare_tokens(config, cache, reading)
+            folder = _prepare_tokens(config, cache, reading, definition)
         else:
-            folder, reading = _prepare_text(config, cache, outputs, reading)
+            folder, reading = _prepare_text(config, cache, outputs, reading, definition)
         corpus = Corpus.open(folder, [cache, *outputs], is_in_cache=True, rehash=rehash)
-        return dataclasses.replace(corpus, reading=reading)
+        if config.source == "tokens" and definition and not tokenizer_json:
+            token_corpora.warn_if_no_bos(corpus)
+        return dataclasses.replace(corpus.with_tokenizer(definition), reading=reading)
     except OSError as error:
         raise CorpusError(f"cannot prepare the corpus in {config.cache_dir}: {error}") from error
 
 
 def _prepare_text(
-    config: DataConfig, cache: Path, outputs: list[Path], reading: Reading
+    config: DataConfig, cache: Path, outputs: list[Path], reading: Reading, definition: str | None
 ) -> tuple[Path, Reading]:
     """Return the corpus's folder, and the reading, which then has a Hub dataset's commit."""
     config = dataclasses.replace(config, tokenizer=config.tokenizer or "byte")
     source = open_source(config, cache, [cache, *outputs], reading)
-    folder = cache / _cache_key(config, source.identity, version=1)
-    commit_file = folder.with_suffix(".commit")
+    commit_file = cache / f"{_cache_key(config, source.identity, 1, definition)}.commit"
     dataset = hub_datasets.revision_key(config)
     is_pinned_now = False
-    if reading.version > 1 and not _is_still_right(folder, source, dataset is not None):
+    if reading.version == 1:
+        folder = cache / _cache_key(config, source.identity, version=1)
+    elif earlier := _corpus_of_version_1(config, cache, source, definition):
+        folder = earlier
+    else:
         if dataset and dataset not in reading.revisions:
             reading = reading.with_revision(dataset, _commit_for(config, commit_file))
             source = open_source(config, cache, [cache, *outputs], reading)
             is_pinned_now = True
-        folder = cache / _cache_key(config, source.identity, reading.version)
+        folder = cache / _cache_key(config, source.identity, reading.version, definition)
     if dataset:
         commit = reading.revisions.get(dataset, "not known, because an earlier ftgpt read it")
         log.info("the commit of %s is %s", config.path, commit)
 
-    _built(folder, lambda lease: tokenizing.write_shards(folder, config, source, lease))
+    _built(
+        folder,
+        functools.partial(tokenizing.write_shards, folder, config, source, reading, definition),
+    )
     if is_pinned_now and not commit_file.exists():
         write_atomically(commit_file, reading.revisions[str(dataset)], replace=False)
     tokenizing.warn_of_skipped_records(folder)
+    special_text.warn_if_noted(folder)
     return folder, reading
 
 
-def _is_still_right(folder: Path, source: Source, is_on_hub: bool) -> bool:
-    """Return whether `folder` has a corpus of reading version 1 that no correction would change.
+def _corpus_of_version_1(
+    config: DataConfig, cache: Path, source: Source, definition: str | None
+) -> Path | None:
+    """Return the folder of a corpus of reading version 1 that no correction would change.
 
     Such a corpus is used as it is, because to prepare it again may take hours. One that is
     unfinished is resumed, except from the Hub, where the dataset may have changed since.
     """
+    try:
+        folder = cache / _cache_key(config, source.identity, version=1)
+    except CorpusError:  # version 1 cannot read this tokenizer
+        return None
+    is_on_hub = hub_datasets.revision_key(config) is not None
     is_there = (folder / INDEX).exists() if is_on_hub else folder.exists()
-    return is_there and source.is_as_in_version_1()
+    return folder if is_there and _is_still_right(folder, source, definition) else None
+
+
+def _is_still_right(folder: Path, source: Source, definition: str | None) -> bool:
+    """Return whether version 1 has read this text, and tokenized it, as the latest one would."""
+    if not source.is_as_in_version_1():
+        return False
+    if definition is None:
+        return True
+    if not (folder / TOKENIZER).exists():
+        return False
+    old, new = stored_tokenizer(folder / TOKENIZER), tokenizer_from_json(definition)
+    if not give_the_same_ids(old, new):
+        return False
+    # Version 1 gave some tokenizers' special tokens for text that spells them.
+    spelled = [f"{token} {token} a{token}a" for token in new.special_tokens]
+    return all(map(np.array_equal, old.encode(spelled), new.encode(spelled)))
 
 
 def _commit_for(config: DataConfig, commit_file: Path) -> str:
@@ -121,44 +159,64 @@ def _commit_for(config: DataConfig, commit_file: Path) -> str:
     return hub_datasets.current_commit(config)
 
 
-def _prepare_tokens(config: DataConfig, cache: Path, reading: Reading) -> Path:
+def _prepare_tokens(
+    config: DataConfig, cache: Path, reading: Reading, definition: str | None
+) -> Path:
     """Index other tools' token files, or copy the ids of saved datasets.
 
-    The key needs no version, because the files are chosen and checked anew at every launch.
+    The key needs no version, because the files are chosen and checked anew at every launch, and
+    a later version's tokenizer is in the key as its `definition`.
     """
     files = token_files.files_at(str(config.path))
     if datasets := token_files.saved_datasets_in(files, reading):
-        return _prepare_saved_ids(config, cache, datasets)
+        return _prepare_saved_ids(config, cache, datasets, reading, definition)
     train, held_out = token_files.shards_of(files, config, reading)
     shards = [[file_identity(Path(shard.path)), shard.dtype] for shard in (*train, *held_out)]
-    folder = cache / _cache_key(config, [shards, len(held_out)], version=1)
-    return _built(folder, lambda _: token_corpora.index_in_place(folder, config, train, held_out))
+    folder = cache / _cache_key(config, [shards, len(held_out)], 1, definition)
+
+    def build(_: Lease) -> Corpus:
+        named = token_corpora.named_tokenizer(config, reading, definition)
+        return token_corpora.index_in_place(folder, config, named, train, held_out)
+
+    return _built(folder, build)
 
 
-def _prepare_saved_ids(config: DataConfig, cache: Path, paths: list[Path]) -> Path:
+def _prepare_saved_ids(
+    config: DataConfig, cache: Path, paths: list[Path], reading: Reading, definition: str | None
+) -> Path:
     train, held_out = splits.split_by_name(paths)
     if not train:
         raise CorpusError(f"data.path: the files at {config.path} hold no tokens to train on")
     splits.log_roles(paths, train, held_out)
     datasets = [saved_datasets.identity(path) for path in (*train, *held_out)]
-    folder = cache / _cache_key(config, [datasets, len(held_out), config.field], version=2)
-    return _built(
-        folder, lambda lease: token_corpora.copy_saved(folder, config, train, held_out, lease)
-    )
+    folder = cache / _cache_key(config, [datasets, len(held_out), config.field], 2, definition)
+
+    def build(lease: Lease) -> Corpus:
+        named = token_corpora.named_tokenizer(config, reading, definition)
+        return token_corpora.copy_saved(folder, config, named, train, held_out, lease)
+
+    return _built(folder, build)
 
 
-def _cache_key(config: DataConfig, source_identity: object, version: int) -> str:
+def _cache_key(
+    config: DataConfig, source_identity: object, version: int, definition: str | None = None
+) -> str:
     """Return the name of the corpus's folder, for a version of `Reading`.
 
     For version 1 the result must never change, or runs would not find the corpora that they have.
     """
-    file = tokenizer_file(config.tokenizer) if config.tokenizer else None
-    tokenizer_identity = file_identity(file) if file else config.tokenizer
+    tokenizer_identity: object = config.tokenizer
+    if definition:
+        tokenizer_identity = xxhash.xxh3_128_hexdigest(definition.encode())
+    elif config.tokenizer and (file := tokenizer_file(config.tokenizer)):
+        tokenizer_identity = file_identity(file)
     inputs = [FORMAT, source_identity, tokenizer_identity, config.max_tokens]
     if version > 1:
         inputs.append({"reading": version})
     if config.skip_bad_records:
         inputs.append("skip_bad_records")
+    if config.parse_special_tokens:
+        inputs.append("parse_special_tokens")
     return f"{config.source}-{xxhash.xxh3_64_hexdigest(json.dumps(inputs).encode())}"
 
 

@@ -54,6 +54,11 @@ class Reading:
         return self.version >= 2
 
     @property
+    def reads_tokenizer_configs(self) -> bool:
+        """Whether a tokenizer's own config names its special tokens, and documents get its BOS."""
+        return self.version >= 2
+
+    @property
     def reads_datatrove(self) -> bool:
         """Whether `.ds` files are token files, with the width that their index gives."""
         return self.version >= 2

@@ -1,6 +1,7 @@
 """Builds a corpus from ids that another tool has made. Every id is checked once, here."""
 
 import itertools
+import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,19 +12,37 @@ from data.durable import exists_now, write_atomically
 from data.lease import Lease
 from data.readers import saved_datasets
 from data.readers.token_checks import largest_id
+from data.reading import Reading
 from data.shard import Shard
-from data.tokenizer import Ids, NoTokenizer, Tokenizer, make_tokenizer
+from data.tokenizer import Ids, NoTokenizer, Tokenizer, make_tokenizer, tokenizer_from_json
+
+log = logging.getLogger(__name__)
 
 # A larger id means that the file was misread, and an embedding for it would take all memory.
 MAX_VOCABULARY = 1 << 24
+_BOS_WITHIN = 1 << 20
+
+
+def named_tokenizer(
+    config: DataConfig, reading: Reading, definition: str | None
+) -> Tokenizer | None:
+    """Return the tokenizer of `data.tokenizer`. `definition` is from `tokenizer_pins.pin`."""
+    if definition:
+        return tokenizer_from_json(definition)
+    return make_tokenizer(config.tokenizer, (), reading) if config.tokenizer else None
 
 
 def index_in_place(
-    folder: Path, config: DataConfig, train: Sequence[Shard], held_out: Sequence[Shard]
+    folder: Path,
+    config: DataConfig,
+    named: Tokenizer | None,
+    train: Sequence[Shard],
+    held_out: Sequence[Shard],
 ) -> Corpus:
     """Use token files without copying them. The result has no fingerprint yet."""
     shards = (*train, *held_out)
-    tokenizer = _store_tokenizer(folder, config, ((shard.path, shard.chunks()) for shard in shards))
+    every_id = ((shard.path, shard.chunks()) for shard in shards)
+    tokenizer = _store_tokenizer(folder, config, named, every_id)
     tokens = sum(shard.tokens for shard in shards)
     return Corpus(
         folder,
@@ -37,7 +56,12 @@ def index_in_place(
 
 
 def copy_saved(
-    folder: Path, config: DataConfig, train: Sequence[Path], held_out: Sequence[Path], lease: Lease
+    folder: Path,
+    config: DataConfig,
+    named: Tokenizer | None,
+    train: Sequence[Path],
+    held_out: Sequence[Path],
+    lease: Lease,
 ) -> Corpus:
     """Copy the ids of saved datasets into shards, because Arrow does not keep them in one piece."""
 
@@ -52,7 +76,7 @@ def copy_saved(
         return read
 
     every_id = ((str(dataset), ids_of(dataset)) for dataset in (*train, *held_out))
-    tokenizer = _store_tokenizer(folder, config, every_id)
+    tokenizer = _store_tokenizer(folder, config, named, every_id)
     held_out_part = part(held_out) if held_out else None
     corpus = tokenizing.write_ids(folder, tokenizer.vocab_size, part(train), held_out_part, lease)
     if corpus is None:
@@ -60,11 +84,26 @@ def copy_saved(
     return corpus
 
 
+def warn_if_no_bos(corpus: Corpus) -> None:
+    """Nothing is added to token files, but a prompt gets the tokenizer's BOS. So they need it."""
+    begin = corpus.tokenizer().begin_of_text
+    count = min(corpus.tokens, _BOS_WITHIN)
+    if begin and begin[0] not in corpus.read(0, count):
+        log.warning(
+            "the tokenizer begins a text with the id %d, and the first %d tokens have no such id. "
+            "ftgpt adds no BOS to token files, so make them again with one before each document",
+            begin[0],
+            count,
+        )
+
+
 def _store_tokenizer(
-    folder: Path, config: DataConfig, ids_by_place: Iterable[tuple[str, Iterable[Ids]]]
+    folder: Path,
+    config: DataConfig,
+    named: Tokenizer | None,
+    ids_by_place: Iterable[tuple[str, Iterable[Ids]]],
 ) -> Tokenizer:
     """Check the ids against `data.tokenizer`. Without one, the largest id ends the vocabulary."""
-    named = make_tokenizer(config.tokenizer, ()) if config.tokenizer else None
     if named:
         limit = named.vocab_size
         explanation = f"data.tokenizer={config.tokenizer}. Name the tokenizer that made the ids"

@@ -1,26 +1,27 @@
 """The byte, character and Hugging Face tokenizers, behind one interface.
 
-Each has an end-of-text id, which follows every document. No text encodes to that id: a document
-that contains the characters `<|endoftext|>` gets the ordinary tokens for them.
+Each has an end-of-text id, which follows every document. No text encodes to a special token unless
+the caller asks for that: the characters `<|endoftext|>` get the ordinary tokens for them.
 """
 
+import contextlib
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from data import remote
 from data.config import CorpusError
+from data.hub_tokenizer import END_OF_TEXT, HubConfigs, HubTokenizer, is_stored_by_ftgpt
+from data.hub_tokenizer import Ids as Ids
+from data.readers import hub_tokenizers, tokenizer_files
+from data.reading import Reading
 
-Ids = NDArray[np.integer[Any]]
-
-# How tokenizers spell their end-of-text token, in order of preference.
-END_OF_TEXT_MARKERS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+BUILT_IN = ("byte", "char")
 
 
 class Tokenizer(Protocol):
@@ -28,14 +29,21 @@ class Tokenizer(Protocol):
 
     Attributes:
         vocab_size: The number of ids. Every id is below it.
+        begin_of_text: The ids before each document: a BOS, or none.
         end_of_text: The id that follows each document.
+        special_tokens: How the special tokens are spelled.
     """
 
     vocab_size: int
+    begin_of_text: tuple[int, ...] = ()
     end_of_text: int
+    special_tokens: tuple[str, ...] = (END_OF_TEXT,)
 
-    def encode(self, texts: list[str]) -> list[Ids]:
-        """Return the ids of each text, with no special tokens added."""
+    def encode(self, texts: list[str], parse_special_tokens: bool = False) -> list[Ids]:
+        """Return the ids of each text, with no special tokens added.
+
+        With `parse_special_tokens`, the spelling of a special token gives that token's id.
+        """
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of the ids."""
@@ -46,14 +54,20 @@ class Tokenizer(Protocol):
     def to_hub(self) -> tokenizers.Tokenizer | None:
         """Return an equal tokenizer that `transformers` can load, or None if there is none."""
 
+    def hub_configs(self) -> HubConfigs:
+        """Return the keys that an export keeps, by the names of the JSON files that have them."""
+        return {}
 
-class ByteTokenizer:
+
+class ByteTokenizer(Tokenizer):
     """Gives one id to each byte of the text's UTF-8."""
 
     vocab_size = 257
     end_of_text = 256
 
-    def encode(self, texts: list[str]) -> list[Ids]:
+    def encode(self, texts: list[str], parse_special_tokens: bool = False) -> list[Ids]:
+        if parse_special_tokens:
+            return [_parse_ends(text, self.encode, self.end_of_text) for text in texts]
         return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -74,7 +88,7 @@ class ByteTokenizer:
         return tokenizer
 
 
-class CharTokenizer:
+class CharTokenizer(Tokenizer):
     """Gives one id to each character of an alphabet, in sorted order."""
 
     def __init__(self, alphabet: Iterable[str]) -> None:
@@ -83,7 +97,9 @@ class CharTokenizer:
         self.end_of_text = len(self._alphabet)
         self.vocab_size = self.end_of_text + 1
 
-    def encode(self, texts: list[str]) -> list[Ids]:
+    def encode(self, texts: list[str], parse_special_tokens: bool = False) -> list[Ids]:
+        if parse_special_tokens:
+            return [_parse_ends(text, self.encode, self.end_of_text) for text in texts]
         characters = set().union(*texts)
         unknown = characters.difference(self._alphabet)
         if unknown:
@@ -102,11 +118,20 @@ class CharTokenizer:
         return tokenizer
 
 
+def _parse_ends(text: str, encode: Callable[[list[str]], list[Ids]], end_of_text: int) -> Ids:
+    """Encode a text, with the end-of-text id wherever the text spells that token."""
+    first, *others = encode(text.split(END_OF_TEXT))
+    parts = [first]
+    for ids in others:
+        parts += [np.array([end_of_text]), ids]
+    return np.concatenate(parts)
+
+
 def _one_id_per_symbol(symbols: Iterable[str]) -> tokenizers.Tokenizer:
     """Build a BPE tokenizer with no merges. The end-of-text id comes after the symbols' ids."""
     vocabulary = {symbol: number for number, symbol in enumerate(symbols)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
-    tokenizer.add_special_tokens([END_OF_TEXT_MARKERS[0]])
+    tokenizer.add_special_tokens([END_OF_TEXT])
     return tokenizer
 
 
@@ -114,50 +139,14 @@ def _code_points(text: str) -> Ids:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-class HubTokenizer:
-    """Wraps a tokenizer of the `tokenizers` library, given the content of its `tokenizer.json`."""
-
-    def __init__(self, definition: str) -> None:
-        inner = tokenizers.Tokenizer.from_str(definition)
-        inner.no_truncation()  # a tokenizer.json may ask to cut every document to 512 tokens
-        inner.no_padding()
-        if getattr(inner.model, "dropout", None):
-            inner.model.dropout = None  # BPE dropout would give other tokens on every node
-        added = {token.content for token in inner.get_added_tokens_decoder().values()}
-        own_markers = [marker for marker in END_OF_TEXT_MARKERS if marker in added]
-        marker = own_markers[0] if own_markers else END_OF_TEXT_MARKERS[0]
-        inner.add_special_tokens([marker])
-        # Despite its name, this makes the spelling of a special token encode as ordinary text.
-        inner.encode_special_tokens = True
-        vocabulary = inner.get_vocab()
-        self._inner = inner
-        self.end_of_text = vocabulary[marker]
-        self.vocab_size = max(vocabulary.values()) + 1
-
-    def encode(self, texts: list[str]) -> list[Ids]:
-        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._inner.decode(list(ids))
-
-    def to_json(self) -> str:
-        return self._inner.to_str()
-
-    def to_hub(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.Tokenizer.from_str(self.to_json())
-        tokenizer.post_processor = None  # it would add special tokens that training never saw
-        return tokenizer
-
-
-class NoTokenizer:
+class NoTokenizer(Tokenizer):
     """Used for token files whose tokenizer is unknown. Its "text" is the ids, such as `5 17 3`."""
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
         self.end_of_text = vocab_size - 1
 
-    def encode(self, texts: list[str]) -> list[Ids]:
+    def encode(self, texts: list[str], parse_special_tokens: bool = False) -> list[Ids]:
         return [np.array([self._id(word) for word in text.split()], np.uint32) for text in texts]
 
     def _id(self, word: str) -> int:
@@ -193,26 +182,46 @@ def tokenizer_from_json(definition: str) -> Tokenizer:
             return HubTokenizer(definition)
 
 
-def tokenizer_file(name: str) -> Path | None:
-    """Return the local file that `data.tokenizer` names, or None for a built-in or Hub name."""
-    if name in ("byte", "char"):
+def give_the_same_ids(one: Tokenizer, other: Tokenizer) -> bool:
+    """Return whether both encode and frame a document alike. Their chat templates may differ."""
+    if one.to_json() == other.to_json():
+        return True
+    if isinstance(one, HubTokenizer) and isinstance(other, HubTokenizer):
+        return one.rules() == other.rules()
+    return False
+
+
+def local_path(name: str) -> Path | None:
+    """Return the file or folder that `data.tokenizer` names, or None for any other name."""
+    if name in BUILT_IN:
         return None
     path = Path(name).expanduser()
-    if path.is_dir():
-        path /= "tokenizer.json"
-    if path.is_file():
+    if path.exists():
         return path
     if name.endswith(".json") or name.startswith(("/", ".", "~")):
         raise CorpusError(f"data.tokenizer: there is no file {path}")
     return None
 
 
-def make_tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
+def tokenizer_file(name: str) -> Path | None:
+    """Return the one local file that `Reading` version 1 takes a tokenizer from, if any."""
+    path = local_path(name)
+    if path is None or path.is_file():
+        return path
+    if (path / "tokenizer.json").is_file():
+        return path / "tokenizer.json"
+    if name.startswith(("/", ".", "~")):
+        raise CorpusError(f"data.tokenizer: there is no file {path / 'tokenizer.json'}")
+    return None
+
+
+def make_tokenizer(name: str, texts: Iterable[str], reading: Reading | None = None) -> Tokenizer:
     """Make the tokenizer that `data.tokenizer` names.
 
     Args:
-        name: `byte`, `char`, a `tokenizer.json` or its folder, or the name of a model on the Hub.
+        name: `byte`, `char`, a `tokenizer.json`, a model's folder, or a model's name on the Hub.
         texts: The text from which `char` collects its alphabet. The others do not read it.
+        reading: By default, that of a new run.
     """
     if name == "byte":
         return ByteTokenizer()
@@ -221,14 +230,46 @@ def make_tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
         for text in texts:
             alphabet.update(text)
         return CharTokenizer(alphabet)
-    import huggingface_hub
+    with as_corpus_error(name):
+        if (reading or Reading()).reads_tokenizer_configs:
+            path = local_path(name) or hub_tokenizers.download(name)
+            return tokenizer_from_json(read_definition(path, name))
+        import huggingface_hub
 
-    file = tokenizer_file(name)
-    try:
-        if file is None:
-            download = functools.partial(huggingface_hub.hf_hub_download, name, "tokenizer.json")
-            file = Path(remote.retrying(download))
+        download = functools.partial(huggingface_hub.hf_hub_download, name, "tokenizer.json")
+        file = tokenizer_file(name) or Path(remote.retrying(download))
         return tokenizer_from_json(file.read_text(encoding="utf-8-sig"))
+
+
+def stored_tokenizer(file: Path) -> Tokenizer:
+    """Load the copy that a run or a corpus keeps. It behaves as it did when it was stored."""
+    try:
+        return tokenizer_from_json(file.read_text(encoding="utf-8"))
+    except CorpusError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing more specific
+        raise CorpusError(f"{file} is damaged ({error}); restore it from a backup") from error
+
+
+def read_definition(path: Path, name: str) -> str:
+    """Return the `to_json` of the tokenizer in a file or a folder. `name` is for messages."""
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if not file.exists():
+        return tokenizer_files.read_vocabulary(path, name)
+    text = file.read_text(encoding="utf-8-sig")
+    fields = json.loads(text)
+    if "kind" in fields or is_stored_by_ftgpt(fields):
+        return text
+    return tokenizer_files.read_tokenizer_json(file, name)
+
+
+@contextlib.contextmanager
+def as_corpus_error(name: str) -> Iterator[None]:
+    """Turn any failure to fetch or read a tokenizer into a one-line `CorpusError`."""
+    try:
+        yield
+    except CorpusError:
+        raise
     except Exception as error:  # `tokenizers` raises nothing more specific
         remote.raise_if_outage(error, f"the Hub for data.tokenizer={name}")
         cause = str(error).strip().partition("\n")[0]

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from tqdm import tqdm
 
+from data import special_text
 from data.config import CorpusError, DataConfig
 from data.corpus import INDEX, TOKENIZER, Corpus, token_dtype
 from data.drafts import ShardDrafts
@@ -28,6 +29,7 @@ from data.lease import Lease
 from data.readers.records import BadRecords
 from data.readers.sources import Read, Source
 from data.readers.text import PIECE_CHARS, Piece
+from data.reading import Reading
 from data.tokenizer import Ids, Tokenizer, make_tokenizer, tokenizer_from_json
 
 log = logging.getLogger(__name__)
@@ -42,16 +44,35 @@ _SKIPPED = "skipped-1-{}.json"  # the 1 is this file's format
 Part = Callable[[int], Generator[Ids, None, None]]
 
 
-def write_shards(folder: Path, config: DataConfig, source: Source, lease: Lease) -> Corpus:
-    """Write the tokenizer and the shards into `folder`. The result has no fingerprint yet."""
-    tokenizer = _load_or_make_tokenizer(folder, config, source)
+def write_shards(
+    folder: Path,
+    config: DataConfig,
+    source: Source,
+    reading: Reading,
+    definition: str | None,
+    lease: Lease,
+) -> Corpus:
+    """Write the tokenizer and the shards into `folder`. The result has no fingerprint yet.
+
+    `definition` is the tokenizer from `tokenizer_pins.pin`.
+    """
+    tokenizer = _load_or_make_tokenizer(folder, config, source, reading, definition)
+    parse = config.parse_special_tokens
+    tokenizer.encode([], parse)  # what it builds on first use is built once, not in every thread
+
+    def batches_of(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+        if parse:
+            return _batches(special_text.keep_whole(pieces, tokenizer.special_tokens))
+        if reading.reads_tokenizer_configs:
+            return special_text.noting_the_first(_batches(pieces), tokenizer.special_tokens, folder)
+        return _batches(pieces)
 
     def part(name: str, read: Read) -> Part:
         def encode(done: int) -> Generator[Ids, None, None]:
             bad = BadRecords(config.skip_bad_records)
-            remaining = itertools.islice(_batches(read(bad)), done, None)
+            remaining = itertools.islice(_with_beginnings(batches_of(read(bad))), done, None)
             try:
-                yield from _encode_in_order(remaining, tokenizer)
+                yield from _encode_in_order(remaining, tokenizer, parse)
             finally:  # also when the writer stops at `data.max_tokens`
                 _record_skipped(folder, name, bad)
 
@@ -128,12 +149,16 @@ def warn_of_skipped_records(folder: Path) -> None:
             log.warning("bad records skipped in the %s text: %d; see %s", part, count, file)
 
 
-def _load_or_make_tokenizer(folder: Path, config: DataConfig, source: Source) -> Tokenizer:
+def _load_or_make_tokenizer(
+    folder: Path, config: DataConfig, source: Source, reading: Reading, definition: str | None
+) -> Tokenizer:
     """Store the tokenizer on the first attempt, so that every later attempt uses the same one."""
     file = folder / TOKENIZER
     if not file.exists():
-        tokenizer = make_tokenizer(str(config.tokenizer), _texts(source, config))
-        write_atomically(file, tokenizer.to_json(), replace=False)
+        if definition is None:
+            texts = _texts(source, config)
+            definition = make_tokenizer(str(config.tokenizer), texts, reading).to_json()
+        write_atomically(file, definition, replace=False)
     return tokenizer_from_json(file.read_text(encoding="utf-8"))
 
 
@@ -168,7 +193,17 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _encode_in_order(batches: Iterable[list[Piece]], tokenizer: Tokenizer) -> Iterator[Ids]:
+def _with_beginnings(batches: Iterable[list[Piece]]) -> Iterator[tuple[list[Piece], bool]]:
+    """Yield each batch, and whether its first piece begins a document."""
+    begins_document = True
+    for batch in batches:
+        yield batch, begins_document
+        begins_document = batch[-1].ends_document
+
+
+def _encode_in_order(
+    batches: Iterable[tuple[list[Piece], bool]], tokenizer: Tokenizer, parse: bool
+) -> Iterator[Ids]:
     """Encode the batches in parallel, and yield their ids in the original order."""
     # Threads are enough, because the tokenizers release the GIL. Unlike worker processes, they
     # cannot be left running when this process is killed.
@@ -176,22 +211,31 @@ def _encode_in_order(batches: Iterable[list[Piece]], tokenizer: Tokenizer) -> It
     with ThreadPoolExecutor(threads) as pool:
         # Executor.map would read the whole source into memory first, so we keep a short queue.
         pending: deque[Future[Ids]] = deque()
-        for batch in batches:
-            pending.append(pool.submit(_encode, batch, tokenizer))
+        for batch, begins_document in batches:
+            pending.append(pool.submit(_encode, batch, begins_document, tokenizer, parse))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
 
 
-def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Ids:
-    """Return the ids of a batch, with the end-of-text id after each document."""
-    encoded = tokenizer.encode([piece.text for piece in batch])
+def _encode(batch: list[Piece], begins_document: bool, tokenizer: Tokenizer, parse: bool) -> Ids:
+    """Return the ids of a batch, with any BOS before each document and the end-of-text id after.
+
+    With `parse`, a document may spell those tokens itself, and then it does not get them twice.
+    """
+    encoded = tokenizer.encode([piece.text for piece in batch], parse)
     dtype = token_dtype(tokenizer.vocab_size)
-    end_of_text = np.array([tokenizer.end_of_text], dtype)
+    begin = np.array(tokenizer.begin_of_text, dtype)
+    end = np.array([tokenizer.end_of_text], dtype)
     parts: list[Ids] = []
     for piece, ids in zip(batch, encoded, strict=True):
+        has_begin = parse and np.array_equal(ids[: len(begin)], begin)
+        has_end = parse and np.array_equal(ids[-1:], end)
+        if tokenizer.begin_of_text and begins_document and not has_begin:
+            parts.append(begin)
         parts.append(ids)
-        if piece.ends_document:
-            parts.append(end_of_text)
+        if piece.ends_document and not has_end:
+            parts.append(end)
+        begins_document = piece.ends_document
     return np.concatenate(parts, dtype=dtype, casting="unsafe")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from configs.schema import Config
 from data import Corpus, CorpusError, DataConfig, Mixture
 from data.mixture import mixture_of, prepare_source
 from data.reading import Reading
-from data.tokenizer import NoTokenizer
+from data.tokenizer import NoTokenizer, give_the_same_ids, stored_tokenizer
 from ft import InputError, RunDir
 from ft.records.decisions import DecisionLog
 from ftgpt import source_records
@@ -41,7 +42,26 @@ def open_for_run(config: DataConfig, run: RunDir, last_used: DataConfig | None =
         first = run.environment()["data"]
         with contextlib.suppress(CorpusError):
             return _open_prepared(first["folder"], first["fingerprint"], config, run)
-    return data.prepare(config, outputs=[run.path], reading=_reading_of(run))
+    own_copy = _own_tokenizer(config, run, last_used)
+    return data.prepare(config, [run.path], reading=_reading_of(run), tokenizer_json=own_copy)
+
+
+def _own_tokenizer(config: DataConfig, run: RunDir, last_used: DataConfig | None) -> str | None:
+    """Return the run's copy of its tokenizer, unless `data.tokenizer` now names another.
+
+    So the run keeps its tokens after the original has changed or gone.
+    """
+    if not (config.tokenizer and run.has_begun() and run.tokenizer_file.exists()):
+        return None
+    names = [run.first_config()["data"]["tokenizer"], last_used and last_used.tokenizer]
+    if config.tokenizer not in names:
+        return None
+    try:
+        definition = run.tokenizer_file.read_text(encoding="utf-8")
+        json.loads(definition)
+    except ValueError:  # it is damaged, so the original must serve
+        return None
+    return definition
 
 
 def _reading_of(run: RunDir) -> Reading:
@@ -53,6 +73,7 @@ def _reading_of(run: RunDir) -> Reading:
 
 def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None) -> Mixture:
     records = source_records.read(run) if run.has_begun() else {}
+    own_copy = _own_tokenizer(config, run, last_used)
     corpora = {}
     for name in config.mix:
         if name in records and last_used and _is_at_the_same_place(name, config, last_used):
@@ -60,14 +81,14 @@ def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None)
                 corpora[name] = _open_recorded_source(records[name], config, run)
         if name not in corpora:
             reading = records[name].reading if name in records else None
-            corpora[name] = prepare_source(config, name, [run.path], reading)
+            corpora[name] = prepare_source(config, name, [run.path], reading, own_copy)
     mixture = mixture_of(corpora, config)
 
     # A dropped source is needed only if earlier steps are made again, so it may be missing.
     for name in sorted(records.keys() - config.mix.keys()):
         as_before = dataclasses.replace(config, mix={name: records[name].settings})
         with contextlib.suppress(CorpusError):
-            corpus = _open_dropped_source(name, records[name], as_before, run)
+            corpus = _open_dropped_source(name, records[name], as_before, run, own_copy)
             mixture = mixture.with_dropped_source(name, corpus, as_before.of_source(name))
     if records:  # without a tokenizer, the vocabulary would follow the sources' largest id
         mixture = dataclasses.replace(mixture, vocab_size=run.environment()["data"]["vocab_size"])
@@ -84,11 +105,11 @@ def _open_recorded_source(record: SourceRecord, config: DataConfig, run: RunDir)
 
 
 def _open_dropped_source(
-    name: str, record: SourceRecord, config: DataConfig, run: RunDir
+    name: str, record: SourceRecord, config: DataConfig, run: RunDir, own_copy: str | None
 ) -> Corpus:
     with contextlib.suppress(CorpusError):
         return _open_recorded_source(record, config, run)
-    corpus = prepare_source(config, name, [run.path], record.reading)
+    corpus = prepare_source(config, name, [run.path], record.reading, own_copy)
     if corpus.fingerprint != record.fingerprint:
         raise CorpusError(f"the source {name} has changed")
     return corpus
@@ -168,7 +189,7 @@ def _check_document_mask(config: Config, run: RunDir, corpus: Data) -> None:
         )
     # Token files keep their fingerprint under another tokenizer, but the masks would change.
     if run.has_begun() and run.tokenizer_file.exists():
-        first = data.make_tokenizer(str(run.tokenizer_file), ()).end_of_text
+        first = stored_tokenizer(run.tokenizer_file).end_of_text
         if first != tokenizer.end_of_text:
             raise InputError(
                 f"{run.path} cannot resume: the end-of-text id was {first} and is now "
@@ -202,8 +223,14 @@ def _why_unusable(folder: str, fingerprint: str, config: DataConfig, run: RunDir
     return None
 
 
+def _has_the_first_tokenizer(mixture: Mixture, run: RunDir) -> bool:
+    if mixture.tokenizer_identity() == run.environment()["data"]["tokenizer"]:
+        return True
+    return give_the_same_ids(mixture.tokenizer(), stored_tokenizer(run.tokenizer_file))
+
+
 def _check_sources(config: Config, run: RunDir, mixture: Mixture) -> None:
-    if mixture.tokenizer_identity() != run.environment()["data"]["tokenizer"]:
+    if not _has_the_first_tokenizer(mixture, run):
         first = run.first_config()["data"]["tokenizer"] or "null"
         raise InputError(
             f"{run.path} cannot resume with another tokenizer. It began with "

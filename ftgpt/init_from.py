@@ -3,7 +3,7 @@
 The source is `hf:NAME` for a Hugging Face model, or the folder of a run or of a checkpoint. It is
 used at three moments:
 
-1. `adopt` copies a Hugging Face model's shape and tokenizer into the config, as it is parsed.
+1. `adopt` copies a Hugging Face model's shape and tokenizer, or a run's tokenizer, into the config.
 2. `pin` checks the source at the run's first launch, and records exactly which weights it means.
 3. `load` loads those weights on every rank, whenever the run starts from step 0.
 """
@@ -19,35 +19,75 @@ import data
 import ft
 import gpt
 from configs.schema import Config
+from data.tokenizer import HubTokenizer, stored_tokenizer
 from ft.errors import Stopped
 from ftgpt.corpora import Data
 from ftgpt.run_kind import require_train_run
 from gpt.hub import HubUnreachableError
 
 HUB_PREFIX = "hf:"
+_NO_CHAT_SETTINGS = (None, None)
 
 
 def adopt(values: dict[str, Any], overridden: Collection[str]) -> None:
-    """Give a config the shape and tokenizer of its Hugging Face model, unless it sets its own.
+    """Give a config the shape and tokenizer of the model that it starts from, unless it has them.
 
     Args:
         values: The config as nested dicts. It is changed in place.
         overridden: The keys and groups that the command line names.
     """
     source = values["run"]["init_from"]
-    if not source or not source.startswith(HUB_PREFIX):
+    if not source:
         return
-    model, tokenizer = _shape_and_tokenizer(source, ft.RunDir(values["run"]["dir"]))
+    run = ft.RunDir(values["run"]["dir"])
+    data_values = values["data"]
+    has_own_tokenizer = data_values["source"] == "tokens" and data.Corpus.is_at(data_values["path"])
+    needs_tokenizer = not has_own_tokenizer and not data_values["tokenizer"]
+    if not source.startswith(HUB_PREFIX):
+        if needs_tokenizer:
+            data_values["tokenizer"] = _tokenizer_of_checkpoint(source, run)
+        return
+    model, tokenizer = _shape_and_tokenizer(source, run)
     if "model" not in overridden:  # `model=NAME` chooses the whole shape itself
         defaults = asdict(gpt.ModelConfig())
         for key, value in values["model"].items():
             if f"model.{key}" in overridden or value != defaults.get(key):
                 model[key] = value
         values["model"] = model
-    data_values = values["data"]
-    has_own_tokenizer = data_values["source"] == "tokens" and data.Corpus.is_at(data_values["path"])
-    if not has_own_tokenizer and not data_values["tokenizer"]:
+    if needs_tokenizer:
         data_values["tokenizer"] = tokenizer
+        if not tokenizer and _has_text(data_values) and not run.has_begun():
+            raise ft.InputError(
+                f"run.init_from={source} has no tokenizer. Set data.tokenizer to the one that the "
+                "model was trained with: a Hub name, a folder, a tokenizer.json, or byte"
+            )
+
+
+def _has_text(data_values: dict[str, Any]) -> bool:
+    """Return whether some of the data has yet to be tokenized."""
+    is_mixture = data_values["source"] == "mix"
+    sources = list(data_values["mix"].values()) if is_mixture else [data_values]
+    return any(
+        source.get("source") != "tokens" and not data.Corpus.is_at(source.get("path"))
+        for source in sources
+        if isinstance(source, dict)  # anything else is refused later
+    )
+
+
+def _tokenizer_of_checkpoint(source: str, run: ft.RunDir) -> str | None:
+    """Return the `data.tokenizer` for weights of a run that has a Hugging Face tokenizer."""
+    if run.has_begun():
+        require_train_run(run)
+        first_config = run.first_config()
+        is_same_source = first_config["run"]["init_from"] == source
+        return first_config["data"]["tokenizer"] if is_same_source else None
+    folder = Path(source).expanduser()
+    if (folder / "manifest.json").exists():  # it is RUN/checkpoints/step-N
+        folder = folder.resolve().parent.parent
+    file = ft.RunDir(folder).tokenizer_file
+    if file.exists() and isinstance(stored_tokenizer(file), HubTokenizer):
+        return str(file.resolve())
+    return None
 
 
 def _shape_and_tokenizer(source: str, run: ft.RunDir) -> tuple[dict[str, Any], str | None]:
@@ -94,9 +134,21 @@ def _pin_published(name: str, config: Config, run: ft.RunDir, corpus: Data) -> g
         model = config.model.build(corpus.vocab_size)
     # This also downloads the weights. Later, the watchdog could take that for a hang.
     published.check_weights(model)
-    if tokenizer_name := published.tokenizer():
-        _warn_if_other_tokens(data.make_tokenizer(tokenizer_name, ()), name, corpus, run)
+    if published.tokenizer():
+        _compare_tokenizers(
+            f"{name}@{published.revision}" if published.revision else name, corpus, run
+        )
     return published
+
+
+def _compare_tokenizers(name: str, corpus: Data, run: ft.RunDir) -> None:
+    """The run has a tokenizer already, so it can go on even if the model's own cannot be read."""
+    try:
+        theirs = data.make_tokenizer(name, ())
+    except data.CorpusError as error:
+        run.warn(f"cannot compare the run's tokenizer with that of run.init_from: {error}")
+    else:
+        _warn_if_other_tokens(theirs, name, corpus, run)
 
 
 def _pin_checkpoint(source: str, run: ft.RunDir, corpus: Data) -> ft.Weights:
@@ -115,8 +167,8 @@ def _pin_checkpoint(source: str, run: ft.RunDir, corpus: Data) -> ft.Weights:
     else:
         source_run = ft.RunDir(Path(weights.root).parent)  # checkpoints are usually inside a run
     if source_run.tokenizer_file.exists():
-        file = str(source_run.tokenizer_file)
-        _warn_if_other_tokens(data.make_tokenizer(file, ()), file, corpus, run)
+        file = source_run.tokenizer_file
+        _warn_if_other_tokens(stored_tokenizer(file), str(file), corpus, run)
     return weights
 
 
@@ -161,10 +213,29 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
 def _warn_if_other_tokens(
     source_tokenizer: data.Tokenizer, name: str, corpus: Data, run: ft.RunDir
 ) -> None:
-    """Warn if the weights were trained on another vocabulary. `name` is their `data.tokenizer`."""
-    theirs = source_tokenizer.to_hub()
-    ours = corpus.tokenizer().to_hub()
-    if theirs and ours and theirs.get_vocab() != ours.get_vocab():
+    """Warn if the run's tokenizer is not that of the weights. `name` is their `data.tokenizer`."""
+    tokenizer = corpus.tokenizer()
+    theirs, ours = source_tokenizer.to_hub(), tokenizer.to_hub()
+    if not theirs or not ours:
+        return
+    if theirs.get_vocab() != ours.get_vocab() or _frame(source_tokenizer) != _frame(tokenizer):
         run.warn(
             f"run.init_from was trained with other tokens; to keep them, data.tokenizer={name}"
         )
+    elif _chat_settings(source_tokenizer) not in (_chat_settings(tokenizer), _NO_CHAT_SETTINGS):
+        run.warn(
+            "an export will lack the chat template or the stop ids of run.init_from; to keep "
+            f"them, prepare the corpus with data.tokenizer={name}"
+        )
+
+
+def _frame(tokenizer: data.Tokenizer) -> tuple[tuple[int, ...], int]:
+    return tokenizer.begin_of_text, tokenizer.end_of_text
+
+
+def _chat_settings(tokenizer: data.Tokenizer) -> tuple[Any, list[int] | None]:
+    """Return the chat template, and the stop ids if there are more than the end-of-text id."""
+    configs = tokenizer.hub_configs()
+    template = configs.get("tokenizer_config.json", {}).get("chat_template")
+    stops = configs.get("generation_config.json", {}).get("eos_token_id")
+    return template, stops if isinstance(stops, list) and len(stops) > 1 else None

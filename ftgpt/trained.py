@@ -14,7 +14,7 @@ from torch import Tensor
 import data
 import ft
 import gpt
-from data.tokenizer import ByteTokenizer
+from data.tokenizer import ByteTokenizer, stored_tokenizer
 from ft.checkpoint.tiers.storage import Storage
 from ftgpt import command_line, resume
 from ftgpt.run_kind import require_train_run
@@ -61,9 +61,12 @@ class TrainedModel:
                 print(f"warning: step {reached} is only in RAM; using {self.step}", file=sys.stderr)
 
         if run.tokenizer_file.exists():
-            self.tokenizer = data.make_tokenizer(str(run.tokenizer_file), ())
+            self.tokenizer = stored_tokenizer(run.tokenizer_file)
         else:  # older runs have no copy of their tokenizer
             self.tokenizer = resume.open_data(run, ())[1].tokenizer()
+        self._parses_special_tokens = self.cfg.data.parse_special_tokens or any(
+            source.parse_special_tokens for source in self.cfg.data.mix.values()
+        )
 
         with torch.device("meta"):
             self.model: gpt.Model = self.cfg.model.build(self.tokenizer.vocab_size)
@@ -75,7 +78,10 @@ class TrainedModel:
 
     def sample(self, prompt: str, tokens: int, temperature: float, seed: int) -> str:
         """Return the prompt, continued by `tokens` tokens. An empty prompt starts a document."""
-        prompt_ids = self.tokenizer.encode([prompt])[0].tolist()
+        prompt_ids = self.tokenizer.encode([prompt], self._parses_special_tokens)[0].tolist()
+        begin = list(self.tokenizer.begin_of_text)
+        if prompt_ids[: len(begin)] != begin:
+            prompt_ids = begin + prompt_ids
         ft.seed_all(seed, "sample")
         new_ids = gpt.generate(
             self.model,
@@ -107,15 +113,19 @@ class TrainedModel:
     def text_batches(self, path: str, file_format: str, field: str, sequences: int) -> Batches:
         """Tokenize other files with the run's tokenizer, and return up to `sequences` sequences."""
         with tempfile.TemporaryDirectory(prefix="ftgpt-eval-") as scratch:
-            if isinstance(self.tokenizer, ByteTokenizer):
-                tokenizer = "byte"  # only under this name does it accept invalid UTF-8
-            else:
-                tokenizer = f"{scratch}/tokenizer.json"
-                Path(tokenizer).write_text(self.tokenizer.to_json(), encoding="utf-8")
+            # Only under its own name does the byte tokenizer accept invalid UTF-8.
+            is_byte = isinstance(self.tokenizer, ByteTokenizer)
+            tokenizer = "byte" if is_byte else str(self.run.tokenizer_file)
             config = data.DataConfig(
-                "text", path, file_format, field=field, tokenizer=tokenizer, cache_dir=scratch
+                "text",
+                path,
+                file_format,
+                field=field,
+                tokenizer=tokenizer,
+                cache_dir=scratch,
+                parse_special_tokens=self._parses_special_tokens,
             )
-            corpus = data.prepare(config)
+            corpus = data.prepare(config, tokenizer_json=self.tokenizer.to_json())
             if corpus.tokens < 2:
                 raise data.CorpusError(f"{path} has no token to predict")
             length = min(self.cfg.model.block_size, corpus.tokens - 1)
@@ -152,6 +162,7 @@ class TrainedModel:
                 tokenizer.end_of_text,
                 partial,
                 dtype=dtype,
+                configs=tokenizer.hub_configs(),
             )
             # Move config.json last. Without it, nothing can load an incomplete export as a model.
             for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):

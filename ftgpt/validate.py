@@ -77,6 +77,7 @@ _READ_BY = {
     "revision": ("hub",),
     "field": ("text", "hub"),
     "skip_bad_records": ("text", "hub"),
+    "parse_special_tokens": ("text", "hub"),
     "max_tokens": ("text", "hub", "torch"),
 }
 

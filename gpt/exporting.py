@@ -1,6 +1,7 @@
 """Writes a model in Hugging Face's layout, for `from_pretrained` of `transformers`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ def export(
     folder: Path,
     *,
     dtype: torch.dtype | None = None,
+    configs: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """Write the files that `from_pretrained` of `transformers` needs.
 
@@ -33,6 +35,8 @@ def export(
         end: The end-of-text id. It is ignored if there is no tokenizer.
         folder: An existing folder to write into.
         dtype: The type in which to write the weights. By default, the one that they have.
+        configs: Keys for the JSON files, by the files' names, such as a chat template or stop ids.
+            They replace the defaults, which follow from `end`.
     """
     config = {"model_type": model.config.arch, **model.config.to_hub(vocab_size)}
     if target := target_of(config):  # a subclass that inherits `to_hub` has another `arch`
@@ -51,20 +55,20 @@ def export(
 
     config |= special_ids | {"pad_token_id": None, "dtype": dtype_name}
     generation_config = special_ids | {"pad_token_id": end_id, "max_length": block_size}
-    _write_json(folder / "config.json", config)
-    _write_json(folder / "generation_config.json", generation_config)
+    files = {"config.json": config, "generation_config.json": generation_config}
     if tokenizer:
-        _export_tokenizer(tokenizer, end, block_size, folder)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        files["tokenizer_config.json"] = _tokenizer_config(tokenizer, end, block_size)
+    for name, defaults in files.items():
+        content = {**defaults, **(configs or {}).get(name, {})}
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
     save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     # safetensors makes its file readable only by its owner. Give it the other files' permissions.
     (folder / WEIGHTS_FILE).chmod((folder / "config.json").stat().st_mode)
 
 
-def _export_tokenizer(
-    tokenizer: tokenizers.Tokenizer, end: int, block_size: int, folder: Path
-) -> None:
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {
+def _tokenizer_config(tokenizer: tokenizers.Tokenizer, end: int, block_size: int) -> dict[str, Any]:
+    return {
         # This general class loads tokenizer.json unchanged. GPT-2's or Llama's would rebuild it.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": tokenizer.id_to_token(end),
@@ -73,8 +77,3 @@ def _export_tokenizer(
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    _write_json(folder / "tokenizer_config.json", config)
-
-
-def _write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n")

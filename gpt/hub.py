@@ -18,6 +18,7 @@ from gpt.base import Model, ModelConfig, ModelError
 from gpt.models import architectures
 
 WEIGHTS_FILE = "model.safetensors"
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
 
 
 class HubUnreachableError(ModelError):
@@ -69,7 +70,7 @@ class Pretrained:
     def tokenizer(self) -> str | None:
         """Return the `data.tokenizer` for this model, or None for a folder with no tokenizer."""
         folder = Path(self.name).expanduser()
-        if folder.is_dir() and not (folder / "tokenizer.json").exists():
+        if folder.is_dir() and not any(any(folder.glob(name)) for name in _TOKENIZER_FILES):
             return None
         return self.name
 
@@ -155,6 +156,11 @@ class Pretrained:
         except huggingface_hub.errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(f"it has no {name}") from error
         except Exception as error:
+            # A mirror may answer 404 without the header by which the library knows a missing file.
+            is_not_found = isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError)
+            response = getattr(error.__cause__, "response", None)
+            if is_not_found and response is not None and response.status_code == 404:
+                raise FileNotFoundError(f"it has no {name}") from error
             if cause := _outage_behind(error):
                 raise HubUnreachableError(
                     f"cannot reach the Hub for hf:{self.name}: {_first_line(cause)}"

@@ -12,7 +12,6 @@ import threading
 import tracemalloc
 from pathlib import Path
 
-import huggingface_hub
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -78,15 +77,6 @@ def test_a_tokenizer_file_gives_the_tokens_of_the_uncut_text(
     monkeypatch.setattr(text, "PIECE_CHARS", 100)
     corpus = prepare(file, tokenizer=str(tmp_path / "bpe.json"))
     assert tokens(corpus) == [*bpe.encode(file.read_text(encoding="utf-8")).ids, 0]
-
-
-def test_a_hub_tokenizer_is_fetched_once(prepare, file, bpe, tmp_path, monkeypatch):
-    hub = {("owner/name", "tokenizer.json"): tmp_path / "bpe.json"}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *key: hub.pop(key))
-    assert prepare(file, tokenizer="owner/name").vocab_size == bpe.get_vocab_size()
-    assert prepare(file, tokenizer="owner/name").tokenizer().end_of_text == 0
-    with pytest.raises(CorpusError, match=r"data\.tokenizer=bytes is not"):
-        prepare(file, tokenizer="bytes")
 
 
 @pytest.mark.parametrize("name", ["byte", "char", "bpe.json"])

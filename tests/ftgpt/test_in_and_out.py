@@ -92,6 +92,8 @@ def test_files_that_a_new_run_refuses_still_serve_a_run_that_has_begun(run, ftgp
     config = LlamaConfig(2, 2, 22, 13, head_dim=8, **scaling)
     gpt.export(config.build(257), 257, None, 256, folder)
     tune = [f"run.init_from=hf:{folder}", "launch.nproc=1", "train.steps=2"]
+    assert "has no tokenizer. Set data.tokenizer" in run(*tune, status=2).output
+    tune.append("data.tokenizer=byte")
     begun = run(*tune).run
     assert scaling.items() < begun.first_config()["model"].items()
 
