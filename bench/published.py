@@ -50,10 +50,17 @@ def main() -> None:
     tokenizer = data.make_tokenizer(name, ())
     model = import_model(name, tokenizer.vocab_size)
     (ids,) = tokenizer.encode([TEXT])
-    tokens = torch.tensor([ids.tolist()])
+    tokens = torch.tensor([[*tokenizer.begin_of_text, *ids.tolist()]])
     with tempfile.TemporaryDirectory() as folder:
         hub_tokenizer = tokenizer.to_hub()
-        gpt.export(model, tokenizer.vocab_size, hub_tokenizer, tokenizer.end_of_text, Path(folder))
+        gpt.export(
+            model,
+            tokenizer.vocab_size,
+            hub_tokenizer,
+            tokenizer.end_of_text,
+            Path(folder),
+            configs=tokenizer.hub_configs(),
+        )
         compare("imported", model, tokens, name)
         compare("exported", model, tokens, folder)
 
