@@ -142,7 +142,7 @@ def measure(count: int, rounds: int) -> dict[str, list[float]]:
         launchers = Launchers(count, Path(folder), endpoint)
         try:
             launchers.add(count)
-            changes = {"one": 1, "eight": SEVERAL} if count > 2 * SEVERAL else {"one": 1}
+            changes = {"one": 1, "eight": SEVERAL} if count >= 2 * SEVERAL else {"one": 1}
             for _ in range(rounds):
                 for name, nodes in changes.items():
                     seconds[f"Lose {name}"].append(launchers.lose(nodes))

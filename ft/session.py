@@ -243,7 +243,7 @@ class Session:
         self._last_step = last
         self._metrics = StepMetrics(self.group, self._stream, last, flops_per_token)
 
-        compile_cache.drop_if_settings_changed()
+        compile_cache.check_settings()
         self._audit.begin(self.step, last)
         parts = self._step_parts()
         numbers = self._step_numbers(last)

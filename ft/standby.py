@@ -1,7 +1,7 @@
 """A standby's warm-up: one step of a small copy of the model, so that a restart need not compile.
 
 A forked worker already has the imports. It still needs a device context, loaded kernels and
-compiled blocks, and those belong to one process. A standby gets them while the job is well, and
+compiled blocks, and those belong to one process. A standby gets them while the job trains, and
 takes a rank at the next restart. `launcher/local/standbys.py` starts it, and gives it that rank.
 """
 
@@ -26,7 +26,7 @@ from ft.watchdog import hang_dump
 if TYPE_CHECKING:
     from ft.run_spec import RunSpec
 
-BLOCKS = 2  # the first block's input differs from the others', so it may be compiled apart
+BLOCKS = 2  # the first block's input differs from the others', so it may need its own code
 _NICENESS = 10  # about a tenth of a core that training wants too, and all of an idle one
 
 
@@ -80,7 +80,7 @@ def warm_up(spec: "RunSpec") -> None:
     # A thread inherits the priority of the one that starts it. So start the threads that training
     # will need, those of the device's driver and of the backward pass, from this one.
     torch.ones(1, device=claimed, requires_grad=True).sum().backward()
-    compile_cache.forbid_eager_fallback()
+    compile_cache.begin_warm_up()
 
     def run_small_copy() -> None:
         device.claim(spec.device, local_rank)  # torch keeps the choice of device for each thread
@@ -126,7 +126,7 @@ def _remove(model: nn.Module, blocks: list[nn.Module]) -> None:
 
 
 def _run_at_low_priority(action: Callable[[], None]) -> None:
-    """Run `action` on a thread of its own, since only root may raise a priority again."""
+    """Run `action` on a new thread. The main thread could not get its priority back."""
 
     def lower_priority() -> None:
         with contextlib.suppress(OSError):  # only on Linux does a thread have its own priority

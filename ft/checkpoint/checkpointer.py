@@ -349,7 +349,8 @@ class Checkpointer:
     def _prepare_next_slot(self) -> None:
         """Allocate and pin one more slot in the background, so that no snapshot waits for that.
 
-        All at once would delay the first snapshot, and need room beside the one we resumed from.
+        To prepare all slots at once would delay the first snapshot. They might also not fit beside
+        the snapshot that we resumed from.
         """
         if slot := self._slots.next_to_prepare():
             self._memory.thread.submit(self._stager.prepare, slot)

@@ -345,8 +345,9 @@ class _Agent(SimpleElasticAgent):
         """Like `_wait`. A spare node warms its standbys up meanwhile."""
         if self.standbys.is_due and self._coordinator.is_spare():
             self.standbys.start(device_has_room=True, host_bytes=0, gives_up=self._wait)
+        is_leaving = self._wait()
         self.standbys.watch()
-        return self._wait()
+        return is_leaving
 
     def _wait(self, seconds: float = _POLL_S) -> bool:
         """Wait for a moment, and return whether this node is leaving.
@@ -370,6 +371,7 @@ class _Agent(SimpleElasticAgent):
         asked_to_stop = self._stop or (self._workers and self._workers.signalled)
         if asked_to_stop and self._leaving_since is None:
             self._leaving_since = time.monotonic()
+            self.standbys.turn_off()  # a save needs none, and the same signal may have ended them
             self._run.log_event("leaving", node=self._coordinator.me.name)
         return self._leaving_since is not None
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from ft.errors import InputError
-from ft.parallel import cpu, foreach
+from ft.parallel import compile_cache, cpu, foreach
 
 CPU_RANKS = 2  # on a node, unless launch.nproc is set
 DEVICE_FILES = Path("/dev")
 # A standby leaves this share of a GPU free, since training may still grow, as when it evaluates.
 _RESERVED_SHARE = 0.1
 _LEAST_STANDBY_BYTES = 2 << 30  # its context and kernels take up to half of this
+_MOST_KEPT_BYTES = 256 << 20  # in tensors, while it waits
 
 # The makers' peak rates for dense bf16, in TFLOP/s. A longer name must come before a shorter one.
 _PEAK_TFLOPS = {
@@ -170,7 +171,8 @@ def seed(value: int) -> None:
 
 def compile_repeatably(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile`, with options under which every node generates the same kernels."""
-    return torch.compile(function, dynamic=False, options=dict(_COMPILE_OPTIONS))
+    compiled = torch.compile(function, dynamic=False, options=dict(_COMPILE_OPTIONS))
+    return compile_cache.checking_settings(compiled, getattr(function, "__qualname__", ""))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -261,14 +263,20 @@ def leaving_room_for_training(device: torch.device) -> Iterator[None]:
     torch.cuda.set_per_process_memory_fraction(min(spare, usual), device)
     yield
     torch.cuda.set_per_process_memory_fraction(usual, device)
+    # cuDNN catches such a failure, and from then on uses another kernel, which rounds differently.
+    if torch.cuda.memory_stats(device).get("num_ooms"):
+        raise torch.OutOfMemoryError("the warm-up needs more memory than training leaves free")
 
 
 def release_memory(device: torch.device) -> None:
     """Give back the memory of the tensors that were freed, which the allocators would keep."""
     cpu.release_freed_memory()
     if is_gpu(device):
+        torch._C._cuda_clearCublasWorkspaces()  # each may lie in a large block, and keep all of it
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
+        if (kept := torch.cuda.memory_reserved(device)) > _MOST_KEPT_BYTES:
+            raise MemoryError(f"the warm-up has kept {kept / 1e6:,.0f} MB of the GPU's memory")
 
 
 def _spare_bytes(device: torch.device) -> float:

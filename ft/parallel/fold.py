@@ -24,7 +24,7 @@ def add_rows(rows: Tensor, lengths: tuple[int, ...], out: Tensor | None = None) 
     elif device.is_gpu(rows.device):
         check_order(rows.device)
         sums = add_in_one_kernel(rows, lengths)
-    else:  # there that kernel is not vectorised
+    else:  # on a CPU that kernel is not vectorised, so the loop is faster
         return add_in_a_loop(rows, lengths, out)
     return sums if out is None else out.copy_(sums)
 
@@ -55,7 +55,9 @@ def check_order(on: torch.device) -> None:
     lengths = (2, 3, 600)
     generator = torch.Generator().manual_seed(0)
     rows = torch.randn(sum(lengths), 67, generator=generator)
-    if not torch.equal(add_in_one_kernel(rows.to(on), lengths).cpu(), add_in_a_loop(rows, lengths)):
+    rows[:, 0] = -0.0
+    found = add_in_one_kernel(rows.to(on), lengths).cpu()
+    if not torch.equal(found.view(torch.int32), add_in_a_loop(rows, lengths).view(torch.int32)):
         raise Fatal(
             f"segment_reduce in torch {torch.__version__} does not add rows in their order, so the "
             "bits would depend on the number of ranks. Install the torch of requirements.lock"

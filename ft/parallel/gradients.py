@@ -48,7 +48,7 @@ class Gradients:
         self._is_idle = False  # whether this rank's micro-batch in this round is to be dropped
         self._ordered_sums: list[OrderedSum] = []
         self._set_aside: dict[Tensor, Tensor | None] = {}  # each parameter's sum, until `add`
-        self._finished_runs: dict[Tensor, Tensor] = {}  # their sum, on a single rank
+        self._finished_runs: dict[Tensor, Tensor] = {}  # on a single rank, the runs so far
 
         is_ordered = config.reduce == "ordered"
         self._adds_runs_here = is_ordered and config.sum_group > 1 and group.size == 1

@@ -40,7 +40,7 @@ class OrderedSum(Collective):
         self.gradient_dtype = torch.float32
         self._group = group
         self._shard_numel = shard_numel
-        self._finished_runs: Tensor | None = None  # their sum, in this step's earlier rounds
+        self._finished_runs: Tensor | None = None  # the sum of the runs of earlier rounds
         self._open_run: Tensor | None = None  # the sum so far of a run that goes on in this round
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:

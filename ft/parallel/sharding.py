@@ -39,8 +39,8 @@ class ParallelConfig:
         loss: `fused` compiles a GPT's head and loss together, and `plain` does not. `auto` is
             `fused` on a GPU. In a loop of your own, the loss is yours and this has no effect.
         transport: `auto`, or `gloo` to keep CPU ranks on one machine from using shared memory.
-        sum_group: The ordered sum adds each run of so many micro-batches, and then the runs. With
-            the number of ranks on a node, each node sends one sum in place of all its gradients.
+        sum_group: The ordered sum adds the micro-batches in groups of so many, and then adds the
+            groups. If a group fills a node, that node sends one sum in place of all its gradients.
     """
 
     zero: int = 3

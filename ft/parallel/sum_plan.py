@@ -37,7 +37,7 @@ def plan_round(nodes: tuple[int, ...], first: int, count: int, sum_group: int) -
         count: The number of micro-batches in the step.
         sum_group: The length of a run. The step's last run may be shorter.
     """
-    # On a single node there is no network to spare, and a second exchange would only cost time.
+    # On a single node there is no traffic to save, and a second exchange would cost time.
     adds_on_nodes = len(set(nodes)) > 1
     end = min(first + len(nodes), count)
     terms: list[range] = []
@@ -46,7 +46,7 @@ def plan_round(nodes: tuple[int, ...], first: int, count: int, sum_group: int) -
         place_in_run = number % sum_group
         if rank == 0 or place_in_run == 0:
             terms_per_run.append(0)
-        # Only the start of a run can be added apart from the rest. (g1 + g2) is in no sum.
+        # A node may add only a run's start: (g0 + g1) + g2 contains g0 + g1, but not g1 + g2.
         follows_start = bool(terms) and len(terms[-1]) == place_in_run
         if adds_on_nodes and follows_start and nodes[rank] == nodes[rank - 1]:
             terms[-1] = range(terms[-1].start, rank + 1)
@@ -60,7 +60,7 @@ def sender_of(term: range, receiver: int) -> int:
     """The rank that sends `receiver` its shard of a term.
 
     A term's ranks take the receivers in turn. So all the node's network cards are used, and where
-    a term fills a node, each GPU sends only to the GPUs that have its own index.
+    a term fills a node, each GPU sends data only to the GPUs that have its own index.
     """
     return term[receiver % len(term)]
 

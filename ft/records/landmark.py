@@ -25,14 +25,14 @@ def forget(folder: Path) -> None:
 
 
 def check(path: Path) -> None:
-    """Before making `path`: raise FileNotFoundError if it is in a run folder that is away."""
+    """Before making `path`: raise FileNotFoundError if its run folder was unmounted or moved."""
     for folder in _in_use.intersection(path.absolute().parents):
         if not _has_landmark(folder):
             raise FileNotFoundError(errno.ENOENT, MISSING, str(folder))
 
 
 def make_folder(folder: Path) -> None:
-    """Make a folder and its parents, unless it is in a run folder that is away."""
+    """Make a folder and its parents, unless its run folder was unmounted or moved."""
     check(folder)
     folder.mkdir(parents=True, exist_ok=True)
 

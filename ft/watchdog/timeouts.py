@@ -21,7 +21,9 @@ class Timeouts:
     """The timeout of each phase.
 
     Learned timeouts are logged as `limits` events, so that other nodes and later launches use them.
-    Those from another number of ranks are multiplied by the ratio of the two numbers.
+
+    Fewer ranks have larger shards, and more ranks take longer to agree. So a timeout from another
+    number of ranks is multiplied by the ratio of the two numbers, until its phase has completed.
 
     Args:
         config: The watchdog's settings.
@@ -37,6 +39,7 @@ class Timeouts:
         self._longest: dict[str, float] = {}  # seconds without progress, by phase
         self._logged: dict[str, float] = {}  # the timeouts in the last `limits` event
         self._learned: set[str] = set()  # the phases that have a learned timeout
+        self._factors: dict[str, float] = {}  # of those that come from another number of ranks
         self._hangs: set[tuple[str, int]] = set()  # the phase and step of each hang
 
     def of(self, phase: str, compiling: bool = False) -> float:
@@ -47,7 +50,9 @@ class Timeouts:
             # The timeouts may have been learned with a warm compile cache, and this one be cold.
             return max(self.of(phase), self._config.first_timeout)
         if phase in self._learned:
-            return max(FLOORS_S.get(phase, FLOOR_S), MARGIN * self._longest[phase])
+            seconds = max(FLOORS_S.get(phase, FLOOR_S), MARGIN * self._longest[phase])
+            scaled = seconds * self._factors.get(phase, 1.0)
+            return max(seconds, min(scaled, self._config.first_timeout))
         if phase == "step":
             return self.of("compile")  # the second step is no slower than the first
         return self._config.first_timeout
@@ -65,13 +70,15 @@ class Timeouts:
         if phase in NEVER_LEARNED:
             return
         self._learned.add(phase)
+        self._factors.pop(phase, None)
         self._longest[phase] = self._longest.get(phase, 0.0) * 0.5 ** (times / HALF_LIFE)
 
     def read_events(self, world_size: int = 1) -> None:
-        """Learn from the run's events, which any node may have logged, for so many ranks."""
+        """Set the timeouts for `world_size` ranks from the events, which any node may log."""
         if world_size != self._world_size:
             self._longest.clear()
             self._learned.clear()
+            self._factors.clear()
         self._world_size = world_size
         self._logged = {}
         self._hangs.clear()
@@ -82,17 +89,20 @@ class Timeouts:
                 case "limits" if row.get("world_size", world_size) == learned_on:
                     self._logged = row["seconds"] if row["workload"] == self._workload else {}
                     for phase, seconds in self._logged.items():
-                        self._set(phase, self._scaled(seconds, learned_on))
+                        self._set(phase, seconds, _ratio(learned_on, world_size))
                 case "checkpoint":  # a save has got through, so its earlier hang is forgotten
                     self._hangs.discard((heartbeat.TIER_PHASES[row["tier"]], 0))
                 case "hang" if self._logged:  # otherwise the hang was under another workload
                     self._count_hang(row["phase"], row["step"])
+        if learned_on != world_size:
+            self._logged = {}
 
     def log_if_changed(self) -> None:
         """Log a `limits` event if some timeout is new, or has changed by a factor of 1.5."""
         if not isinstance(self._config.timeout, str):
             return
-        timeouts = {phase: round(self.of(phase), 1) for phase in sorted(self._learned)}
+        measured = sorted(self._learned - self._factors.keys())
+        timeouts = {phase: round(self.of(phase), 1) for phase in measured}
         ratios = [self._logged.get(phase, 0) / seconds for phase, seconds in timeouts.items()]
         if not all(2 / 3 < ratio < 3 / 2 for ratio in ratios):
             self._logged = timeouts
@@ -109,11 +119,6 @@ class Timeouts:
             if row["event"] == "limits" and row["workload"] == self._workload
         }
         return min(sorted(sizes), key=lambda size: _ratio(size, ours), default=ours)
-
-    def _scaled(self, seconds: float, learned_on: int) -> float:
-        """Fewer ranks have larger shards, and more take longer to agree. Either may be slower."""
-        scaled = seconds * _ratio(learned_on, self._world_size)
-        return max(seconds, min(scaled, self._config.first_timeout))
 
     def _count_hang(self, phase: str, step: int) -> None:
         """Double the timeout after a second hang at the same place.
@@ -134,8 +139,11 @@ class Timeouts:
             if seconds > self.of(name):
                 self._set(name, seconds)
 
-    def _set(self, phase: str, seconds: float) -> None:
+    def _set(self, phase: str, seconds: float, factor: float = 1.0) -> None:
         self._learned.add(phase)
+        self._factors.pop(phase, None)
+        if factor > 1:
+            self._factors[phase] = factor
         self._longest[phase] = seconds / MARGIN
 
 

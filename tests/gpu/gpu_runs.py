@@ -162,7 +162,8 @@ class Runs:
         """The job waits after step 4 until it has a standby, and then its rank is killed."""
         run = ft.RunDir(folder)
         StepGate(until=4).write(run)
-        with self._training(folder, [*self._full, *COMPILED, "launch.standby=true"], TRAIN) as job:
+        settings = [*self._full, *COMPILED, "launch.standby=true"]
+        with self._training(folder, settings, TRAIN, {"TORCH_LOGS": "graph_code"}) as job:
 
             def has_an_answer():
                 warnings = [row for row in job.events("warning") if "standby" in row["message"]]

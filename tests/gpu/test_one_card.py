@@ -65,6 +65,9 @@ def test_a_standby_takes_over_with_the_same_bytes(runs):
     run = runs["standby"]
     (worker,) = run.events("start")[1]["workers"]
     assert [worker["pid"]] == run.events("standby")[0]["pids"]
+    cold, warm = run.log_file("rank-0").read_text().split("rank 0 of 1")[1:]
+    assert "TRACED GRAPH" in cold
+    assert "TRACED GRAPH" not in warm
     assert_same_bytes(runs["compiled"], run)
 
 

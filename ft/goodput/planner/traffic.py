@@ -23,7 +23,7 @@ class Cluster:
 
     def ordered_bytes(self, sum_group: int) -> float:
         """What a node sends to the others in one round of the ordered sum."""
-        # Two nodes stand for any number: only the share of the shards that lie elsewhere differs.
+        # Compute it for two nodes, and scale it by the share of the shards on other nodes.
         two_nodes = (0,) * self.node_gpus + (1,) * self.node_gpus
         whole = bytes_between_nodes(two_nodes, len(two_nodes), sum_group, _BF16)
         return self.parameters * whole * (1 - 1 / self.nodes)
@@ -45,7 +45,9 @@ def advice(cluster: Cluster) -> str:
     best = min(sent, key=sent.__getitem__)
     sent["parallel.reduce=native"] = cluster.native_bytes()
     rate = cluster.network * cluster.node_gpus
-    lines = [f"The gradients that each node of {cluster.node_gpus} GPUs sends in a round:"]
+    lines = [
+        "When each GPU has computed one micro-batch in bf16, a node sends so much, for so long:"
+    ]
     for name, size in sent.items():
         lines.append(f"  {name:24}{size / 1e9:12,.2f} GB{size / rate:10,.2f} s")
     lines.append(f"Choose {best}. With native, the bits would depend on the number of GPUs.")

@@ -49,12 +49,12 @@ def agree_on_plan(
     deadline = ended_at + REPORT_TIMEOUT_S
     is_planner = me in members[:_PLANNERS]
     reads_from = ended_at if is_planner else deadline + _WAIT_FOR_PLANNERS_S
-    reporters: set[str] | None = None  # at our last look
+    reporters: set[str] = set()  # at our last look
     while (plan := round_.plan()) is None:
         if time.monotonic() >= reads_from:
             found = round_.reports()
             reports = {node.id: found[node.id] for node in members if node.id in found}
-            if reporters is not None and reports.keys() - reporters - {me.id}:
+            if reports.keys() - reporters - {me.id}:
                 deadline = max(deadline, time.monotonic() + _NEXT_REPORT_TIMEOUT_S)
             reporters = set(reports)
             if time.monotonic() > deadline or _has_enough_reports(round_, members, reports):

@@ -16,8 +16,8 @@ and then for a last call, even though all surviving nodes are already there.
     heartbeat     keeps changing while some member is alive. A node that cannot reach the members
                   learns from it whether they are dead, or only cut off from it.
 
-Each node adds its part to `arrived`, `seen` and `reports`. All other keys, but for the heartbeat
-and those of the rendezvous, are written once: the first value stays.
+Each node adds its part to `arrived`, `seen` and `reports`. Apart from these, the heartbeat and
+the rendezvous's keys, each key is written once: the first value stays.
 """
 
 import time

@@ -143,6 +143,9 @@ class Child:
         """Whether a signal such as SIGSTOP has stopped the child. A debugger does not count."""
         return self._status() == psutil.STATUS_STOPPED
 
+    def has_died(self) -> bool:
+        return self._status() in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
     def private_bytes(self) -> int:
         """The child's resident memory, without shared memory and mapped files."""
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -20,6 +20,7 @@ from ft.records.run_dir import RunDir
 from ft.watchdog.monitor import AwakeClock
 
 _PING_TIMEOUT_S = 1.0
+_MEMORY_CHECK_EVERY_S = 1.0  # once all standbys are ready
 
 
 class _GivenUp(Exception):
@@ -55,14 +56,15 @@ class Standbys:
         self._timeout_s = timeout_s
         self._has_tried = False  # to start a set, since the last one was handed over
         self._has_lacked_room = False
+        self._next_memory_check = 0.0
         self._warming: dict[int, WorkerProcess] = {}  # by local rank
         self._ready: dict[int, WorkerProcess] = {}
-        self._killed: list[WorkerProcess] = []  # they may still hold memory
+        self._killed: list[WorkerProcess] = []  # until they are gone
         self._clock = AwakeClock(time.monotonic)  # since the set was started
 
     @property
     def is_due(self) -> bool:
-        """Whether a set should be started, as soon as that takes nothing from a recovery."""
+        """Whether a new set is needed. The caller waits until training runs again."""
         return self._warm_up is not None and not self._has_tried
 
     def start(self, device_has_room: bool, host_bytes: int, gives_up: Callable[[], bool]) -> None:
@@ -100,9 +102,12 @@ class Standbys:
 
     def watch(self) -> None:
         """Note which standbys have become ready, and kill those in trouble. This does not wait."""
-        if self._warming and host_memory.spare_bytes() < 0:
+        if (self._warming or self._ready) and self._is_memory_short():
             self._warn("has killed its standbys, because the host is short of memory")
             self._kill_all()
+        for process in [process for process in self._killed if process.child.has_died()]:
+            self._killed.remove(process)
+            process.wait()
         was_warming = bool(self._warming)
         is_overdue = was_warming and self._clock() > self._timeout_s
         for local_rank, process in (self._warming | self._ready).items():
@@ -132,7 +137,8 @@ class Standbys:
                     handed_over[local_rank] = self._ready.pop(local_rank)
         for local_rank in list(self._ready):
             self._lose(local_rank, "does not answer")
-        self.close()
+        # We need not wait for their memory. There was room for it beside the last workers.
+        self._kill_all()
         self._has_tried = False
         return handed_over
 
@@ -142,14 +148,24 @@ class Standbys:
             lacked_memory = result.out_of_memory and bool(self._warming or self._ready)
             if self._warm_up and (lacked_memory or is_limit_error(result.error or "")):
                 self._warn(f"goes on without standbys, because a worker {result.error}")
-                self._warm_up = None
-                self._kill_all()
+                self.turn_off()
+
+    def turn_off(self) -> None:
+        self._warm_up = None
+        self._kill_all()
 
     def close(self) -> None:
-        """Kill the standbys, and wait until their memory is free."""
+        """Kill the standbys, and wait until they are gone."""
         self._kill_all()
         while self._killed:
             self._killed.pop().wait()
+
+    def _is_memory_short(self) -> bool:
+        """Training still grows when they are ready, as it allocates its snapshots' buffers."""
+        if not self._warming and time.monotonic() < self._next_memory_check:
+            return False
+        self._next_memory_check = time.monotonic() + _MEMORY_CHECK_EVERY_S
+        return host_memory.spare_bytes() < 0
 
     def _receive(self, local_rank: int, process: WorkerProcess) -> None:
         message = process.child.receive()
@@ -163,7 +179,7 @@ class Standbys:
     def _lose(self, local_rank: int, how: str) -> None:
         log = self._run.log_file(self._log_name(local_rank))
         self._warn(
-            f"has lost a standby, so its next restart will be slower. That of local rank "
+            f"has lost a standby, so its next restart will be slower. The one of local rank "
             f"{local_rank} {how} (see {log})"
         )
         self._kill(local_rank)

@@ -14,8 +14,9 @@ from ft.launcher.node import Node
 NODES = [Node(str(number), str(number), "127.0.0.1", 0, 1) for number in range(12)]
 
 
+@pytest.mark.parametrize("me", [NODES[0], NODES[7]])  # the second plans only if the first does not
 @pytest.mark.parametrize(("silent", "seconds"), [(0, 11), (1, 12.5)])
-def test_nobody_is_lost_while_reports_keep_coming(tmp_path, monkeypatch, silent, seconds):
+def test_nobody_is_lost_while_reports_keep_coming(tmp_path, monkeypatch, me, silent, seconds):
     clock = SimpleNamespace(now=0.0)
     fake_time = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
     monkeypatch.setattr(agreement, "time", fake_time)
@@ -34,6 +35,6 @@ def test_nobody_is_lost_while_reports_keep_coming(tmp_path, monkeypatch, silent,
 
     report_one_each_second()
     config = LaunchConfig(nnodes="2:12")
-    plan = agreement.agree_on_plan(round_, NODES, NODES[0], config, RunDir(tmp_path), wait, 0.0)
+    plan = agreement.agree_on_plan(round_, NODES, me, config, RunDir(tmp_path), wait, 0.0)
     assert plan.invited == reporters
     assert clock.now == seconds

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,10 +14,12 @@ import torch
 import torch.distributed as dist
 from support import ENDLESS, field
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ft
 from ft import harness, standby
 from ft.launcher.local import host_memory
+from ft.parallel import device
 from ft.watchdog import hang_dump
 
 pytestmark = pytest.mark.job
@@ -46,7 +49,7 @@ def test_standbys_take_over_and_one_in_trouble_costs_only_a_cold_start(
         os.kill(frozen, signal.SIGSTOP)
         job.signal_worker(1)
         assert pids_of(job.wait_for("start", 3))[1] == well
-        assert not psutil.pid_exists(frozen)
+        job.wait_until(lambda: not psutil.pid_exists(frozen), "the frozen standby's end")
 
         # A stop signal that is sent to a standby ends only that standby.
         signalled, well = job.wait_for("standby", 3)["pids"]
@@ -54,11 +57,13 @@ def test_standbys_take_over_and_one_in_trouble_costs_only_a_cold_start(
         job.wait_until(lambda: "was killed by SIGTERM" in job.output(), "the warning")
         job.signal_worker(0)
         assert pids_of(job.wait_for("start", 4))[1] == well
-        job.wait_for("restore", 3)
-        stop(job)
+        job.wait_for("standby", 4)
+        os.killpg(job.process.pid, signal.SIGINT)  # as Ctrl-C does
+        assert job.wait() == ft.Exit.STOPPED
         assert "does not answer" in job.output()
     assert len(job.events("failure")) == 3
     assert len(job.events("leaving")) == 1
+    assert sum("lost a standby" in message for message in field(job.run, "warning", "message")) == 2
     ends_as_if_undisturbed(job.run)
 
 
@@ -173,8 +178,14 @@ def test_after_a_warm_up_nothing_is_compiled_and_no_bit_differs(compiled):
     assert field(run, "niceness", "value") == [usual]
 
 
-def test_code_that_was_compiled_with_other_settings_is_not_used(compiled):
-    loop = functools.partial(train, until="standby", set_up=change_a_setting)
+def choose_attention_around_the_model():
+    forward = Model.forward
+    Model.forward = lambda *args: sdpa_kernel(SDPBackend.MATH)(forward)(*args)
+
+
+@pytest.mark.parametrize("set_up", [change_a_setting, choose_attention_around_the_model])
+def test_code_that_was_compiled_with_other_settings_is_not_used(compiled, set_up):
+    loop = functools.partial(train, until="standby", set_up=set_up)
     assert field(compiled(loop, warm_up=warm_up).run, "compiled", "frames") == [2]
 
 
@@ -214,6 +225,46 @@ def test_without_a_standby_the_restart_is_cold(run_loop, monkeypatch, warm_up, w
     assert warning in outcome.output
     assert len(outcome.run.events("start")) == 2
     assert not outcome.run.events("standby")
+
+
+def test_ready_standbys_are_killed_when_the_host_runs_short(run_loop, monkeypatch, tmp_path):
+    run = ft.RunDir(tmp_path / "run")
+    monkeypatch.setattr(host_memory, "spare_bytes", lambda: -1 if run.events("standby") else 1e12)
+    launch = ft.LaunchConfig(nproc=1, standby=True)
+    outcome = run_loop(functools.partial(train, until="warning"), warm_up=warm_up, launch=launch)
+    assert "has killed its standbys" in outcome.output
+    assert pids_of(run.events("start")[1]) != run.events("standby")[0]["pids"]
+
+
+def test_on_a_gpu_a_warm_up_is_kept_out_of_the_last_tenth_and_must_free_its_memory(monkeypatch):
+    gb = 1 << 30
+    card = SimpleNamespace(free=30 * gb, fraction=1.0, failures=0, kept=0)
+    stand_ins = {
+        "mem_get_info": lambda _: (card.free, 80 * gb),
+        "get_device_properties": lambda _: SimpleNamespace(total_memory=80 * gb),
+        "get_per_process_memory_fraction": lambda _: card.fraction,
+        "set_per_process_memory_fraction": lambda fraction, _: setattr(card, "fraction", fraction),
+        "memory_stats": lambda _: {"num_ooms": card.failures},
+        "memory_reserved": lambda _: card.kept,
+        "reset_peak_memory_stats": lambda _: None,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, raising=False)
+    gpu = torch.device("cuda", 0)
+
+    assert device.has_room_for_standby(gpu)
+    with device.leaving_room_for_training(gpu):
+        assert card.fraction == 22 / 80
+    assert card.fraction == 1
+    device.release_memory(gpu)
+
+    card.free, card.failures, card.kept = 9 * gb, 1, gb
+    assert not device.has_room_for_standby(gpu)
+    with pytest.raises(torch.OutOfMemoryError), device.leaving_room_for_training(gpu):
+        pass
+    with pytest.raises(MemoryError, match="has kept 1,074 MB"):
+        device.release_memory(gpu)
 
 
 def entered_after_a_warm_up():

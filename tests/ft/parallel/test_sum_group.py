@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from support import on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.overrides import TorchFunctionMode
 
 import ft
 from ft.parallel import fold
@@ -82,6 +84,28 @@ def test_the_kernel_for_a_gpu_gives_the_loops_bytes():
         rows[:, 1] = 1e-45
         in_a_loop = fold.add_in_a_loop(rows, lengths).view(torch.int32)
         assert torch.equal(fold.add_in_one_kernel(rows, lengths).view(torch.int32), in_a_loop)
+
+
+class CountingCalls(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls += 1
+        return function(*args, **(kwargs or {}))
+
+
+def test_on_a_gpu_the_calls_of_a_fold_do_not_grow_with_the_ranks(monkeypatch):
+    as_on_a_gpu = SimpleNamespace(is_gpu=lambda _: True, to_device=lambda tensor, _: tensor)
+    monkeypatch.setattr(fold, "device", as_on_a_gpu)
+
+    def calls(ranks):
+        rows = torch.ones(ranks, 3)
+        fold.add_rows(rows, (ranks,))  # the first call also makes the offsets
+        with CountingCalls() as counter:
+            fold.add_rows(rows, (ranks,))
+        return counter.calls
+
+    assert calls(2) == calls(512)
 
 
 def test_a_kernel_that_adds_in_another_order_is_refused(monkeypatch):
@@ -203,6 +227,18 @@ def test_the_ranks_send_what_the_plan_counts():
     ]
     assert sent == [2 * padded_parameters * each for each in expected]
     assert sent[1] == sent[0] / 2  # in bf16
+
+
+@pytest.mark.job
+def test_a_change_of_the_sum_group_is_a_decision(run):
+    def train(name, ranks):
+        settings = f"launch.nproc={ranks}", "optim.min_lr_ratio=1"
+        run(*settings, "train.steps=5", name=name)
+        return run(*settings, "parallel.sum_group=2", name=name).run
+
+    one, three = train("one", 1), train("three", 3)
+    assert three.events("decision")[-1]["settings"]["parallel.sum_group"] == 2
+    assert ft.harness.first_difference(one.path, three.path) is None
 
 
 def with_a_layer_in_fp32(group):

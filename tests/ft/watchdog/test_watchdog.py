@@ -228,3 +228,11 @@ def test_timeouts_from_another_number_of_ranks_are_scaled_until_this_one_has_its
     run.log_event("start", world_size=2, generation=2)
     run.log_event("limits", workload="w", world_size=2, seconds={"step": 15.0})
     assert [step_timeout(size) for size in (8, 2, 1)] == [10, 15, 30]
+
+    assert step_timeout(32) == 40
+    timeouts.log_if_changed()
+    assert run.events("limits")[-1]["world_size"] == 2  # a guess is not logged
+    timeouts.took("step", 3.0)
+    timeouts.completed("step", 1)
+    timeouts.log_if_changed()
+    assert run.events("limits")[-1]["seconds"] == {"step": 15.0}
