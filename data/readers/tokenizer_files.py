@@ -9,13 +9,13 @@ from tokenizers import AddedToken
 
 from data.config import CorpusError
 from data.hub_tokenizer import Usage, definition_of, load_repeatable, usual_end
+from data.readers.opening import raw_head
 from data.readers.tokenizer_configs import TokenizerConfigs, content_of
 
 log = logging.getLogger(__name__)
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# One of these lies beside a tokenizer.json that ftgpt has stored, with a corpus or a run.
-_OWN_FILES = ("corpus.json", "environment.json")
+_INDEX_START = b'{\n  "format": 1,'  # of a prepared corpus's corpus.json
 
 
 def read_vocabulary(folder: Path, name: str) -> str:
@@ -40,12 +40,20 @@ def read_tokenizer_json(file: Path, name: str) -> str:
     """Return the definition of a `tokenizer.json`. One with another name is read alone."""
     tokenizer = load_repeatable(file.read_text(encoding="utf-8-sig"))
     configs = TokenizerConfigs()
-    if any(file.with_name(own).exists() for own in _OWN_FILES):
+    if _is_run_or_corpus(file.parent):
         tokenizer.post_processor = None  # the first release stored it, and never used it
     elif file.name == "tokenizer.json":
         configs = TokenizerConfigs.read(file.parent)
     _add_tokens(tokenizer, configs, name)
     return _with_usage(tokenizer, configs, name)
+
+
+def _is_run_or_corpus(folder: Path) -> bool:
+    """Return whether ftgpt has made the folder. A user's own text may be named corpus.json too."""
+    index = folder / "corpus.json"
+    if index.is_file() and raw_head(index).startswith(_INDEX_START):
+        return True
+    return (folder / "environment.json").exists() and (folder / "config.yaml").exists()
 
 
 def _byte_level_bpe(folder: Path, add_prefix_space: bool) -> tokenizers.Tokenizer:

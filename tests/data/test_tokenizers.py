@@ -99,6 +99,13 @@ def test_the_config_files_take_precedence_as_in_transformers(prepare, documents,
     assert tokens(prepare(documents, tokenizer=f"{folder}/tokenizer.json")) == expected
 
 
+@pytest.mark.parametrize("name", ["corpus.json", "environment.json"])
+def test_a_users_file_with_one_of_our_names_changes_no_token(prepare, documents, tmp_path, name):
+    folder = saved(tmp_path / "model")
+    jsonl(Path(folder, name))
+    assert tokens(prepare(documents, tokenizer=folder)) == framed_by_transformers(folder, AWKWARD)
+
+
 def test_without_an_eos_token_other_places_name_the_end(tmp_path, caplog):
     def end(name, tokenizer=None, **files):
         folder = saved(tmp_path / name, tokenizer, tokenizer_config={}, **files)
