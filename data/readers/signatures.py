@@ -85,7 +85,7 @@ _KINDS = (
     Kind(rb"LITPKDS\x01", "a packed dataset of Lit-GPT", _CONVERT),
     Kind(rb"GGUF.\0\0\0", "a GGUF model", _NO_CORPUS),
     Kind(rb"%PDF-\d\.\d\s", "a PDF", "Extract its text, or leave it out of data.path"),
-    Kind(rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0\xe1]|GIF8[79]a", "an image", _NO_CORPUS),
+    Kind(rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0\xe1]|GIF8[79]a.{0,8}\0", "an image", _NO_CORPUS),
 )
 _ANY_KIND = re.compile(b"|".join(b"(" + kind.start + b")" for kind in _KINDS), re.DOTALL)
 # What a server sends in place of a file: an HTML page, or an object store's error in XML.

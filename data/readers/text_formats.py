@@ -1,7 +1,8 @@
 """Chooses the reader for a file of text, and refuses a file that is something else.
 
-The format goes by the file's name, because plain text may well begin like JSON or CSV. The content
-only ever leads to a refusal, except that Parquet is known by its first bytes.
+The file's name decides the format, because plain text may well begin like JSON or CSV. The content
+can get a file refused, but it chooses no reader. The one exception is Parquet, which is known by
+its first bytes.
 """
 
 import re
@@ -10,7 +11,8 @@ from pathlib import Path
 from data.config import CorpusError, DataConfig
 from data.readers import signatures
 from data.readers.files import LEAVE_OUT
-from data.readers.opening import encoding_of, raw_head, unpacked_head
+from data.readers.opening import HEAD_BYTES, encoding_of, open_text, raw_head, unpacked_head
+from data.readers.records import MAX_RECORD_CHARS
 
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _UNSUPPORTED_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".pdf", ".docx", ".xlsx")
@@ -22,7 +24,8 @@ _NEUTRAL_SUFFIX = re.compile(
     r"|train|val|valid|validation|dev|test))?"
 )
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*",\s*"')
-_TWO_JSON_LINES = re.compile(r'\s*\{".*\}\s*\n\{"')
+_JSON_LINE_START = re.compile(r'\s*\{ ?"')
+_TWO_JSON_LINES = re.compile(r'\s*\{ ?".*\}\s*\n\{ ?"')
 _CONTROL_CHARACTERS = re.compile("[\0-\x06\x0e-\x1a\x1c-\x1f]")
 # A tenth of random bytes are those control characters, and text has almost none.
 _BINARY_SHARE = 0.04
@@ -86,8 +89,9 @@ def _refuse_other_text(file: Path, start: str, field: str) -> None:
     as_it_is = "To train on it as it is, add data.format=text"
     if is_neutral:
         signatures.refuse_web_page(file, start, f". {as_it_is}")
-    may_be_dump = is_neutral or file.suffix.lower() in _COMPRESSED_SUFFIXES
-    if _TWO_JSON_LINES.match(start) or (may_be_dump and _JSON_START.match(start)):
+    suffixes = {suffix.lower() for suffix in file.suffixes}  # all of them, as in `a.csv.old`
+    may_be_dump = is_neutral or not suffixes.isdisjoint([*_COMPRESSED_SUFFIXES, *_FORMATS])
+    if (may_be_dump and _JSON_START.match(start)) or _has_two_json_lines(file, start):
         content, file_format = "JSON Lines or other JSON", "json"
     elif may_be_dump and _is_csv_header(start.partition("\n")[0], field):
         content, file_format = "CSV", "csv"
@@ -98,6 +102,14 @@ def _refuse_other_text(file: Path, start: str, field: str) -> None:
         f"each record, add data.format={file_format}, or give it the suffix .{file_format}. "
         f"{as_it_is}"
     )
+
+
+def _has_two_json_lines(file: Path, start: str) -> bool:
+    if not _JSON_LINE_START.match(start):
+        return False
+    with open_text(file) as handle:  # the first record may be longer than `start`
+        text = handle.readline(MAX_RECORD_CHARS) + handle.read(HEAD_BYTES)
+    return bool(_TWO_JSON_LINES.match(text))
 
 
 def _is_csv_header(line: str, field: str) -> bool:

@@ -148,8 +148,12 @@ def test_ids_are_not_text(prepare, tmp_path, content, message):
         ("part-00000", LINES.decode().encode("utf-16"), "json"),
         ("a.txt", json.dumps([{"text": "a"}, {"text": "b"}], indent=1).encode(), "json"),
         ("export.bz2", bz2.compress(b"id;text\r\n1;a\r\n2;b\r\n"), "csv"),
+        ("c4.00000-of-01024", LINES.replace(b"1", b'"' + b"long" * 2000 + b'"'), "json"),
+        ("mongo.dump", LINES.replace(b"{", b"{ "), "json"),
+        ("a.json.old", b'[{"text": "a"}, {"text": "b"}]', "json"),
+        ("a.csv.old", b"id,text\n1,a\n2,b\n", "csv"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_records_are_not_plain_text_unless_asked(prepare, tmp_path, name, content, file_format):
     (tmp_path / name).write_bytes(content)
@@ -168,6 +172,8 @@ def test_text_that_only_resembles_something_else_stays_text(prepare, tmp_path):
         "d.txt": b"Hello, text, and all\n",
         "e.txt": b"[1] A footnote.\n",
         "f.log": b"\x1b[31mred\x1b[0m caf\xe9\n" * 20,
+        "g.txt": b"GIF89a is a format.\n",
+        "h.js.map": b'{"version": 3, "mappings": "' + b"AAAA," * 2000 + b'"}\n',
     }
     expected = [token for content in files.values() for token in (*content, 256)]
     assert tokens(prepare(fill(tmp_path / "in", files))) == expected
