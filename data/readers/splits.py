@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 _HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "valset"}
 _TEST_WORDS = {"test", "testset"}
 _SPLIT_WORDS = _HELD_OUT_WORDS | _TEST_WORDS
-_SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_SPLIT_WORDS)})(?![a-z])")
+# These are common words too, so they count only if every file is named for a split.
+_LONG_FORMS = {"training": "train", "evaluation": "eval", "testing": "test"}
+_SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join([*_SPLIT_WORDS, *_LONG_FORMS])})(?![a-z])")
 # A dataset that was downloaded from the Hub has these beside its splits.
 _DATASET_CARD_FILES = ("README.md", "dataset_info.json", "dataset_infos.json")
 _MAX_NAMES_LOGGED = 5
@@ -37,9 +39,13 @@ def own_words(files: Sequence[Path]) -> dict[Path, set[str]]:
 
 def split_by_name(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """Return the training and the validation files. Test files are in neither list."""
+    return _split_by_words(own_words(files))
+
+
+def _split_by_words(words_by_file: dict[Path, set[str]]) -> tuple[list[Path], list[Path]]:
     train = []
     held_out = []
-    for file, words in own_words(files).items():
+    for file, words in words_by_file.items():
         if "train" in words:
             train.append(file)
         elif words & _HELD_OUT_WORDS:
@@ -53,6 +59,12 @@ def split_text(files: list[Path], config: DataConfig) -> tuple[list[Path], list[
     """Return the training and the validation files among files of text, and say which is which."""
     if not any(_SPLIT_WORD.search(str(file).lower()) for file in files):
         return files, []
+    if words := _words_if_all_are_splits(files):
+        train, held_out = _split_by_words(words)
+        if len(train) == len(words):
+            return files, []
+        log_roles(files, train, held_out)
+        return train, held_out
     train, held_out = split_by_name(files)
     not_trained_on = (set(files) - set(train)) & _may_be_splits(files, config)
     if not not_trained_on:
@@ -64,6 +76,22 @@ def split_text(files: list[Path], config: DataConfig) -> tuple[list[Path], list[
         return files, []
     log_roles(files, train, held_out)
     return train, held_out
+
+
+def _words_if_all_are_splits(files: list[Path]) -> dict[Path, set[str]] | None:
+    """Return each file's words, if all are named for a split, and at least one for training.
+
+    Such a folder is a dataset, whatever its suffixes: `train.en` and `test.en`, for example.
+    """
+    own = own_words([file for file in files if file.name not in _DATASET_CARD_FILES])
+    words = {}
+    for file, found in own.items():
+        if found.isdisjoint(["train", *_SPLIT_WORDS]):  # `training_val.txt` is for validation
+            found = {_LONG_FORMS.get(word, word) for word in found}
+        words[file] = found
+    are_all_splits = all(found & {"train", *_SPLIT_WORDS} for found in words.values())
+    has_train = any("train" in found for found in words.values())
+    return words if are_all_splits and has_train else None
 
 
 def _may_be_splits(files: list[Path], config: DataConfig) -> set[Path]:
