@@ -34,12 +34,11 @@ def check_bare_file(file: Path, head: bytes, given_dtype: str, reading: Reading)
     if _is_utf8_text(head) or (reading.checks_content and _is_other_text(head, given_dtype)):
         raise CorpusError(f"{file} holds no tokens: it is text, for which there is data=text")
     if reading.checks_content and (dtype := _unsupported_dtype(head)):
-        raise CorpusError(
-            f"{file} has no header, and its numbers look like {dtype}. If they are ids, save them "
-            f"with a header: numpy.save('ids.npy', numpy.fromfile(FILE, '{dtype}').astype('i4'))"
-        )
+        raise CorpusError(_how_to_convert(file, dtype))
     if given_dtype != "auto":
         return
+    if reading.checks_content and _looks_like_uint8(head):
+        raise CorpusError(f"{_how_to_convert(file, 'uint8')}. If not, add data.format=uint16")
     if _looks_like_uint32(head) or (reading.checks_content and _looks_like_int32(head)):
         raise CorpusError(
             f"{file} has no header, and looks like uint32, because every second uint16 is tiny. "
@@ -49,6 +48,13 @@ def check_bare_file(file: Path, head: bytes, given_dtype: str, reading: Reading)
         raise CorpusError(
             f"{file} has no header, and may not be uint16. Add data.format=uint16 or uint32"
         )
+
+
+def _how_to_convert(file: Path, dtype: str) -> str:
+    return (
+        f"{file} has no header, and its numbers look like {dtype}. If they are such ids, save them "
+        f"with a header: numpy.save('ids.npy', numpy.fromfile(FILE, '{dtype}').astype('i4'))"
+    )
 
 
 def _is_utf8_text(head: bytes) -> bool:
@@ -80,8 +86,20 @@ def _unsupported_dtype(head: bytes) -> str | None:
     return next((dtype for dtype in dtypes if _as_likely_ids(head, dtype) is not None), None)
 
 
+def _looks_like_uint8(head: bytes) -> bool:
+    """Return whether these are small ids of one byte each, such as those of an alphabet.
+
+    Among uint16 ids above 255, the lower bytes would take all values up to 255.
+    """
+    in_both_halves = set(head[::2]) & set(head[1::2])
+    return len(head) >= 256 and len(in_both_halves) >= 16 and max(head) < 192
+
+
 def _looks_like_int32(head: bytes) -> bool:
-    """This allows larger vocabularies than the next test, so it asks for large lower halves."""
+    """Like `_looks_like_uint32`, for ids up to 2^20.
+
+    The uint16 ids of a tiny vocabulary would pass for those, so most lower halves must be large.
+    """
     values = _as_likely_ids(head, "int32")
     return values is not None and bool(np.median(values & 0xFFFF) >= 64)
 

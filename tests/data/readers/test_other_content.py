@@ -209,6 +209,13 @@ def test_other_bare_dtypes_are_refused_with_a_way_to_convert_them(
     assert tokens(prepare("ids.npy", "tokens")) == IDS.tolist()
 
 
+def test_bare_ids_of_one_byte_are_not_read_in_pairs(prepare, tmp_path):
+    (IDS % 65).astype("u1").tofile(tmp_path / "a.bin")
+    with pytest.raises(CorpusError, match=r"look like uint8.* add data\.format=uint16"):
+        prepare(tmp_path / "a.bin", "tokens")
+    assert prepare(tmp_path / "a.bin", "tokens", format="uint16").tokens == 300
+
+
 @pytest.mark.parametrize("vocab_size", [3, 17, 65, 257, 32000, 50257, 65536])
 def test_real_ids_pass_the_checks(tmp_path, vocab_size):
     generator = np.random.default_rng(vocab_size)
