@@ -22,7 +22,8 @@ def pin(
 ) -> tuple[str | None, Reading]:
     """Return the tokenizer's `to_json`, and the reading, which then has a Hub tokenizer's commit.
 
-    The first is None if the name alone is to decide: for `byte` and `char`, and in version 1.
+    The `to_json` is None for `byte` and `char`, and in `Reading` version 1. In those cases the
+    tokenizer is made from its name when the corpus is built.
 
     Args:
         name: The value of `data.tokenizer`.
@@ -48,11 +49,15 @@ def pin(
         commit = commit_file.read_text(encoding="utf-8").strip()
     exact = f"{repository}@{commit}"
     file = _file_for(exact, cache, ".json")
+    log.info("the commit of the tokenizer %s is %s", repository, commit)
+    reading = reading.with_revision(key, commit)
     if not exists_now(file):
         with as_corpus_error(name):
-            _store(file, read_definition(hub_tokenizers.download(exact), name))
-    log.info("the commit of the tokenizer %s is %s", repository, commit)
-    return file.read_text(encoding="utf-8"), reading.with_revision(key, commit)
+            definition = read_definition(hub_tokenizers.download(exact), name)
+            if hub_tokenizers.is_offline():  # the Hub may have files that its cache here lacks
+                return definition, reading
+            _store(file, definition)
+    return file.read_text(encoding="utf-8"), reading
 
 
 def _file_for(key: str, cache: Path, suffix: str) -> Path:

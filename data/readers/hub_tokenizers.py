@@ -25,7 +25,7 @@ def download(name: str) -> Path:
     folder = first.parent
     found = [file for file in wanted if _file(repository, file, folder.name)]
 
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
+    if is_offline():
         if "tokenizer_config.json" not in found:
             log.warning(
                 "HF_HUB_OFFLINE is set, and the Hub's cache has no tokenizer_config.json of %s. "
@@ -41,6 +41,13 @@ def download(name: str) -> Path:
             )
         )
     return folder
+
+
+def is_offline() -> bool:
+    """Return whether HF_HUB_OFFLINE is set. A file that was never fetched then seems absent."""
+    import huggingface_hub
+
+    return huggingface_hub.constants.HF_HUB_OFFLINE
 
 
 def _file(repository: str, file: str, revision: str | None) -> Path | None:
@@ -64,6 +71,6 @@ def _file(repository: str, file: str, revision: str | None) -> Path | None:
         # A mirror may answer 404 without the header by which the library knows a missing file.
         response = getattr(error.__cause__, "response", None)
         is_missing = response is not None and response.status_code == 404
-        if is_missing or huggingface_hub.constants.HF_HUB_OFFLINE:
+        if is_missing or is_offline():
             return None
         raise

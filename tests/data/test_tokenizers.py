@@ -306,6 +306,26 @@ def test_a_hub_tokenizer_stays_at_its_commit(documents, tmp_path, monkeypatch):
         prepare("bytes")
 
 
+def test_a_tokenizer_read_offline_is_not_kept(prepare, documents, tmp_path, monkeypatch):
+    """The first release fetched only tokenizer.json, so the Hub's cache may have nothing else."""
+    snapshot = tmp_path / ("a" * 40)
+    saved(snapshot, trained(special=[BEGIN, "</s>", TURN]), config={})
+
+    def download(repository, file, revision):
+        if not (snapshot / file).exists():
+            plain_404 = OSError()
+            plain_404.response = SimpleNamespace(status_code=404)
+            raise huggingface_hub.errors.LocalEntryNotFoundError(file) from plain_404
+        return str(snapshot / file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert tokens(prepare(documents, tokenizer="owner/name"))[-1] == 1
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    (snapshot / "tokenizer_config.json").write_text(json.dumps({"eos_token": TURN}))
+    assert tokens(prepare(documents, tokenizer="owner/name"))[-1] == 2
+
+
 def test_a_tokenizer_of_a_later_format_is_refused(tmp_path):
     fields = json.loads(data.make_tokenizer(saved(tmp_path), ()).to_json())
     fields["model"]["ftgpt"]["format"] += 1
