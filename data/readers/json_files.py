@@ -23,13 +23,22 @@ def read_json(file: Path, field: str, bad: BadRecords = records.REFUSE) -> Itera
 
 
 def _has_a_record_on_each_line(file: Path) -> bool:
-    """Return False if the first JSON is an array, or an object that goes on below its line."""
+    """Return whether the file is JSON Lines, by its first line of JSON."""
     with open_text(file) as handle:
         lines = iter(lambda: handle.readline(1 << 16), "")
         starts = (line.lstrip(_SPACE) for line in itertools.islice(lines, _START_WITHIN_LINES))
         first = next((line for line in starts if line.startswith(("{", "[", '"'))), "")
-    goes_on = first.endswith("\n") and first.rstrip().endswith(("{", "[", ",", ":"))
-    return not first.startswith("[") and not goes_on
+    if first.startswith("["):
+        return False
+    try:
+        _, end = _decode(first)
+    except json.JSONDecodeError as error:
+        goes_on = first.endswith("\n") and error.pos == len(first)
+        return not goes_on
+    except (RecursionError, ValueError):  # the reader of lines reports these
+        return True
+    # A program that writes no line ends puts all its records on one line.
+    return first.endswith("\n") or not first[end:].lstrip().startswith("{")
 
 
 def _read_lines(file: Path, field: str, bad: BadRecords) -> Iterator[str]:

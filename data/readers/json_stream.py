@@ -1,8 +1,10 @@
 """Parses JSON that is not one record on each line, such as an array, with `ijson`.
 
-Three things are added to it here. It has no line numbers and no limit on a record's size. It turns
-half of a surrogate pair into `?` with no error. And it refuses the `NaN` that Python's `json`
-writes for a missing number.
+This module adds what ijson lacks:
+
+- Line numbers for messages, and a limit on a record's size.
+- An error for half of a surrogate pair, which ijson turns into `?`.
+- The `NaN` that Python's `json` writes for a missing value, which ijson refuses.
 """
 
 import contextlib
@@ -24,15 +26,15 @@ HALF_A_CHARACTER = (
     r"the text is not valid Unicode: an escape from \ud800 to \udfff lacks its other half, "
     "as when an emoji is cut in two"
 )
-_CHUNK_CHARS = 1 << 16
+_CHUNK_CHARS = 1 << 14  # more events at once would keep the garbage collector busy
 _CONTAINERS = ("start_map", "start_array")
 # These stand for invalid text while it is parsed. U+FDD0 is reserved for such private use.
 _HALF_MARK = "\ufdd0half\ufdd0"
 _BYTE_MARK = "\ufdd0byte\ufdd0"
 _ESCAPES = re.compile(r"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F])|u[dD][89a-fA-F]\w\w)")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
-# A quote that follows a letter closes a string, so this never matches inside a text.
-_NOT_A_NUMBER = re.compile(r'":(?<=\w":) *(?:NaN|-?Infinity)')
+# NaN as a key's value. The quote is neither escaped nor where a string can begin, so it ends a key.
+_NOT_A_NUMBER = re.compile(r'":(?<=[^\\\s\[{,:"]":) *(?:NaN|-?Infinity)')
 
 Event = tuple[str, Any]
 
@@ -93,6 +95,8 @@ class _Parser:
                     yield self._record(item, events)
         except (ijson.JSONError, RecursionError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
+            if "invalid char" in cause and re.search("NaN|Infinity", str(error)):
+                cause += ". If it is a NaN or an Infinity, save the file as JSON Lines"
             raise BadRecord(f"not valid JSON: {cause}") from error
 
     def _record(self, first: Event, events: Iterator[Event]) -> Any:
@@ -112,13 +116,13 @@ class _Parser:
         yield events
 
     def _chunks(self) -> Iterator[str]:
-        """Yield the text. It is cut after a comma or a line end, which splits no escape."""
+        """Yield the text. It is cut after a comma, a brace or a line end, so no escape is split."""
         rest = ""
         # ijson scans an unfinished string again after each read. Doubling keeps that time linear.
         while more := self._read(max(_CHUNK_CHARS, self._record_chars)):
             self._record_chars += len(more)
             text = rest + more
-            end = max(text.rfind(","), text.rfind("\n")) + 1
+            end = max(text.rfind(character) for character in ",}\n") + 1
             rest = text[end:]
             yield text[:end]
             records.check_size(self._record_chars)
@@ -153,4 +157,6 @@ def _for_ijson(text: str) -> bytes:
         text = _ESCAPES.sub(lambda escape: escape[0] if escape[1] else _HALF_MARK, text)
     if first_invalid(text) is not None:
         text = re.sub("[\ud800-\udfff]", _BYTE_MARK, text)
-    return _NOT_A_NUMBER.sub('":null', text).encode()
+    if "NaN" in text or "Infinity" in text:
+        text = _NOT_A_NUMBER.sub('":null', text)
+    return text.encode()

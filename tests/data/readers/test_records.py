@@ -50,10 +50,12 @@ FORMS = {
     "indented.json": json.dumps(ROWS, indent=2),
     "joined.jsonl": LINES.replace("}\n", "}", 1).replace('{"id": 3', '\ufeff{"id": 3'),
     "from-jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "late-commas.json": LINES.replace(', "text"', '\n, "text"'),
+    "no-line-ends.json": LINES.replace("}\n", "}"),
     "pages.json": json.dumps(ROWS[:2]) + "\n" + json.dumps(ROWS[2:]),
     "odd-fields.json": json.dumps(
         [
-            row | {"n": float("nan"), "low": -float("inf"), "id": 2**70, "cut": "\ud83d"}
+            row | {"n ($)": float("nan"), "low": -float("inf"), "id": 2**70, "cut": "\ud83d"}
             for row in ROWS
         ]
     ),
@@ -129,6 +131,7 @@ BROKEN = [
     ("a.json", '["a",\n"©"]'.encode("cp1252"), "line 2: .* Save the file as UTF-8"),
     ("a.jsonl.xz", lzma.compress(LINES.encode())[:-20], "ended before"),
     ("a.jsonl.bz2", bz2.compress(LINES.encode()) + b"BZh9" + bytes(10**5), "is damaged"),
+    ("a.json", '[{"text": "a", "scores": [1, NaN]}]', "a NaN .* as JSON Lines"),
     ("a.json", "[" * 100_000, "line 1: not valid JSON"),
     ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells under a header of 2"),
     ("a.csv", "text,id\na,1\nb\n", "line 3: 1 cells"),
@@ -177,6 +180,12 @@ def test_a_record_over_the_limit_is_refused_unread(
     file.write_bytes(gzip.compress((start + filler * 10**6).encode())[:-9])
     with pytest.raises(CorpusError, match="line 2: a record is over the limit of 1,000"):
         prepare(file)
+
+
+def test_records_with_no_line_ends_may_together_be_over_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 100_000)
+    (tmp_path / "a.json").write_text(json.dumps({"text": "word " * 40}) * 1000)
+    assert list(json_files.read_json(tmp_path / "a.json", "text")) == ["word " * 40] * 1000
 
 
 @given(
