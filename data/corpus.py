@@ -252,7 +252,7 @@ class Corpus:
 
         It may know more, such as a chat template, which the first release did not store.
         """
-        if definition in (None, self._read_tokenizer()):
+        if definition is None or definition.encode() == (self.folder / TOKENIZER).read_bytes():
             return self
         return replace(self, tokenizer_json=definition)
 

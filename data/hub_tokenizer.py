@@ -1,7 +1,8 @@
 """A tokenizer of the `tokenizers` library, together with what its model's config says about it.
 
 ftgpt stores both in one `tokenizer.json`, so a copy of that file loses nothing. The `Usage` lies
-under `model.ftgpt`, because the library ignores an unknown key there and refuses one at the top.
+under the key `ftgpt` of that file's `model`. The library ignores an unknown key there, and would
+refuse one at the top level.
 A file with no such key is from the first release, and is used as that release used it.
 """
 
@@ -10,7 +11,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
@@ -49,28 +50,37 @@ class Usage:
 
 
 class HubTokenizer:
-    """Wraps a tokenizer of the `tokenizers` library, given the content of its `tokenizer.json`."""
+    """Wraps a tokenizer of the `tokenizers` library.
 
-    def __init__(self, definition: str) -> None:
-        fields = json.loads(definition)
-        usage = fields["model"].pop(_USAGE_KEY, None)
-        self._inner = load_repeatable(json.dumps(fields))
+    Args:
+        definition: The content of its `tokenizer.json`.
+        fields: The same, parsed. It is megabytes of JSON, which the caller has parsed already.
+    """
+
+    def __init__(self, definition: str, fields: dict[str, Any]) -> None:
+        self._definition = definition
+        usage = fields["model"].get(_USAGE_KEY)
         self._is_of_first_release = usage is None
         if usage is None:
             end = usual_end(self._inner)
             self._inner.add_special_tokens([end])
-            self._usage = Usage([], self._inner.get_vocab()[end], {})
+            self._usage = Usage([], cast(int, self._inner.token_to_id(end)), {})
             self._definition = self._inner.to_str()
+            fields = json.loads(self._definition)
         elif usage["format"] == _USAGE_FORMAT:
             self._usage = Usage(**usage)
-            self._definition = definition
         else:
             raise CorpusError("a later ftgpt has stored this tokenizer, so upgrade this one")
         self.begin_of_text = tuple(self._usage.begin_of_text)
         self.end_of_text = self._usage.end_of_text
-        self.vocab_size = max(self._inner.get_vocab().values()) + 1
-        added = self._inner.get_added_tokens_decoder().values()
-        self.special_tokens = tuple(token.content for token in added if token.special)
+        self.vocab_size = _largest_id(fields) + 1
+        added = fields["added_tokens"]
+        self.special_tokens = tuple(token["content"] for token in added if token["special"])
+
+    @functools.cached_property
+    def _inner(self) -> tokenizers.Tokenizer:
+        """Loaded on first use, because that is slow and most callers need only the ids above."""
+        return load_repeatable(self._definition)
 
     def encode(self, texts: list[str], parse_special_tokens: bool = False) -> list[Ids]:
         tokenizer = self._inner if parse_special_tokens else self._for_plain_text
@@ -80,10 +90,9 @@ class HubTokenizer:
     @functools.cached_property
     def _for_plain_text(self) -> tokenizers.Tokenizer:
         """A copy that encodes the spelling of a special token as ordinary text."""
-        definition = self._inner.to_str()
-        if not self._is_of_first_release:
-            definition = _hide(self.special_tokens, definition)
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
+        tokenizer = load_repeatable(self._definition)
+        if not self._is_of_first_release and _may_find(self.special_tokens, tokenizer.model):
+            tokenizer = load_repeatable(_hide(self.special_tokens, self._definition))
         tokenizer.encode_special_tokens = True  # despite its name, this stops it from finding them
         return tokenizer
 
@@ -137,12 +146,27 @@ def definition_of(tokenizer: tokenizers.Tokenizer, usage: Usage) -> str:
 
 
 def is_stored_by_ftgpt(fields: dict[str, Any]) -> bool:
-    """Return whether the content of a `tokenizer.json` has a `Usage`."""
-    return _USAGE_KEY in fields.get("model", {})
+    """Return whether a `tokenizer.json` has a `Usage`, or is that of a built-in tokenizer."""
+    return "kind" in fields or _USAGE_KEY in fields.get("model", {})
+
+
+def _largest_id(fields: dict[str, Any]) -> int:
+    vocabulary = fields["model"]["vocab"]  # Unigram's is a list, in the order of the ids
+    ids = range(len(vocabulary)) if isinstance(vocabulary, list) else vocabulary.values()
+    return max([*ids, *(token["id"] for token in fields["added_tokens"])])
+
+
+def _may_find(special_tokens: Sequence[str], model: tokenizers.models.Model) -> bool:
+    """Return False for a plain BPE, such as GPT-2's, whose merges build no special token."""
+    if not isinstance(model, tokenizers.models.BPE):
+        return True
+    if model.unk_token or model.continuing_subword_prefix or model.end_of_word_suffix:
+        return True
+    return any(len(model.tokenize(token)) == 1 for token in special_tokens)
 
 
 def _hide(special_tokens: Sequence[str], definition: str) -> str:
-    """Rename the special tokens, and keep all ids.
+    """Return the definition with other names for the special tokens. No id changes.
 
     A special token may also be an entry of the vocabulary, as T5's `</s>` is. The library would
     then find it in text like any other entry.

@@ -179,7 +179,7 @@ def tokenizer_from_json(definition: str) -> Tokenizer:
         case "none":
             return NoTokenizer(fields["vocab_size"])
         case _:
-            return HubTokenizer(definition)
+            return HubTokenizer(definition, fields)
 
 
 def give_the_same_ids(one: Tokenizer, other: Tokenizer) -> bool:
@@ -257,9 +257,8 @@ def read_definition(path: Path, name: str) -> str:
     if not file.exists():
         return tokenizer_files.read_vocabulary(path, name)
     text = file.read_text(encoding="utf-8-sig")
-    fields = json.loads(text)
-    if "kind" in fields or is_stored_by_ftgpt(fields):
-        return text
+    if is_stored_by_ftgpt(json.loads(text)):
+        return tokenizer_from_json(text).to_json()  # this refuses a damaged one
     return tokenizer_files.read_tokenizer_json(file, name)
 
 

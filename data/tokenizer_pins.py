@@ -12,7 +12,7 @@ import xxhash
 from data.durable import exists_now, write_atomically
 from data.readers import hub_tokenizers
 from data.reading import Reading
-from data.tokenizer import BUILT_IN, as_corpus_error, local_path, make_tokenizer, read_definition
+from data.tokenizer import BUILT_IN, as_corpus_error, local_path, read_definition
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,9 @@ def pin(
         return None, reading
     if stored:
         return stored, reading
-    if local_path(name):
-        return make_tokenizer(name, ()).to_json(), reading
+    if path := local_path(name):
+        with as_corpus_error(name):
+            return read_definition(path, name), reading
 
     key = f"models/{name}" if "@" in name else f"models/{name}@main"
     repository = name.partition("@")[0]

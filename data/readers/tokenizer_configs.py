@@ -121,20 +121,22 @@ class TokenizerConfigs:
             if isinstance(config.get(key), list):
                 config[key] = [content_of(token) for token in config[key]]
 
-        size = max(tokenizer.get_vocab().values()) + 1
-        generation = _special_ids(self.generation, size, begin, end)
+        generation = _special_ids(self.generation, tokenizer, begin, end)
         return {
             "tokenizer_config.json": config,
-            "config.json": _special_ids(self.model, size, begin, end),
+            "config.json": _special_ids(self.model, tokenizer, begin, end),
             "generation_config.json": generation | _only(_GENERATION_KEYS, self.generation),
         }
 
 
-def _special_ids(config: dict[str, Any], size: int, begin: list[int], end: int) -> dict[str, Any]:
+def _special_ids(
+    config: dict[str, Any], tokenizer: tokenizers.Tokenizer, begin: list[int], end: int
+) -> dict[str, Any]:
     """Return a config's ids, without those that the tokenizer lacks."""
 
     def valid(key: str) -> list[int]:
-        return [number for number in _as_list(config.get(key)) if 0 <= number < size]
+        numbers = _as_list(config.get(key))
+        return [number for number in numbers if number >= 0 and tokenizer.id_to_token(number)]
 
     stops = valid("eos_token_id")
     if end not in stops:

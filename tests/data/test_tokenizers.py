@@ -162,6 +162,19 @@ def test_a_special_tokens_spelling_stays_text(tmp_path, kind):
         assert 1 in data.make_tokenizer(folder, (), Reading(version=1)).encode([spelled])[0]
 
 
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_a_plain_bpe_that_can_build_a_special_token_keeps_it_as_text(tmp_path, ignore_merges):
+    merges = [] if ignore_merges else [("<", "e"), ("<e", ">")]
+    vocabulary = {"<e>": 0, "<": 1, "e": 2, ">": 3, "<e": 4}
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, merges, ignore_merges=ignore_merges)
+    )
+    folder = saved(tmp_path, tokenizer, tokenizer_config={"eos_token": "<e>"})
+    ours = data.make_tokenizer(folder, ())
+    assert ours.encode(["<e>"])[0].tolist() == ([1, 2, 3] if ignore_merges else [4, 3])
+    assert (ours.end_of_text, ours.vocab_size) == (0, 5)
+
+
 @pytest.mark.parametrize("name", ["byte", "char", "model"])
 def test_stories_with_markers_between_them(prepare, tmp_path, monkeypatch, caplog, name):
     monkeypatch.chdir(tmp_path)
