@@ -81,6 +81,12 @@ def check_size(chars: int) -> None:
 def checked_text(value: object) -> str:
     """Return a field's value without a byte-order mark. Refuses a value that is not valid text."""
     if not isinstance(value, str):
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, JsonObject) for item in items):
+            raise BadRecord(
+                "found an object, or a list of objects, in place of text. To read the key b of "
+                "each object at a, set data.field=a.b"
+            )
         raise BadRecord(f"found {_describe(value):.40} in place of text")
     check_size(len(value))
     invalid_at = first_invalid(value)
@@ -90,8 +96,6 @@ def checked_text(value: object) -> str:
 
 
 def _describe(value: object) -> str:
-    if isinstance(value, JsonObject):
-        return "an object"
     return str(value) if isinstance(value, Decimal) else json.dumps(value, default=str)
 
 

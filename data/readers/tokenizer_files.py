@@ -116,12 +116,16 @@ def _make_special(tokenizer: tokenizers.Tokenizer, token: str | dict[str, Any]) 
 
 def _with_usage(tokenizer: tokenizers.Tokenizer, configs: TokenizerConfigs, name: str) -> str:
     before, after = _ids_around_a_text(tokenizer)
-    if configs.tokenizer.get("add_bos_token") not in (None, bool(before)):
+    add_bos = configs.tokenizer.get("add_bos_token")
+    if add_bos not in (None, bool(before)):
         log.warning(
-            "data.tokenizer=%s: its add_bos_token disagrees with its tokenizer.json. As in "
-            "transformers 5, the latter decides, so documents get %s",
+            "data.tokenizer=%s: its add_bos_token disagrees with its tokenizer.json. Documents get "
+            "%s, as in transformers 5. If the model was trained with add_bos_token=%s, load the "
+            "tokenizer with AutoTokenizer, set that attribute, call save_pretrained, and give the "
+            "new folder to data.tokenizer",
             name,
             "a BOS" if before else "no BOS",
+            add_bos,
         )
     end_token = _end_token(tokenizer, configs, after)
     if tokenizer.token_to_id(content_of(end_token)) is None:

@@ -106,6 +106,22 @@ def test_a_users_file_with_one_of_our_names_changes_no_token(prepare, documents,
     assert tokens(prepare(documents, tokenizer=folder)) == framed_by_transformers(folder, AWKWARD)
 
 
+@pytest.mark.parametrize("add_bos", [False, True])
+def test_the_advice_for_an_add_bos_token_that_disagrees_works(tmp_path, caplog, add_bos):
+    tokenizer = trained(frame=None) if add_bos else trained()
+    config = NAMED | {"add_bos_token": add_bos}
+    folder = saved(tmp_path / "model", tokenizer, tokenizer_config=config)
+    assert bool(data.make_tokenizer(folder, ()).begin_of_text) != add_bos
+    assert "set that attribute, call save_pretrained" in caplog.text
+
+    loaded = theirs(folder)
+    loaded.add_bos_token = add_bos
+    loaded.save_pretrained(tmp_path / "new")
+    caplog.clear()
+    assert bool(data.make_tokenizer(str(tmp_path / "new"), ()).begin_of_text) == add_bos
+    assert not caplog.text
+
+
 def test_without_an_eos_token_other_places_name_the_end(tmp_path, caplog):
     def end(name, tokenizer=None, **files):
         folder = saved(tmp_path / name, tokenizer, tokenizer_config={}, **files)

@@ -118,6 +118,7 @@ BROKEN = [
     ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: data.field=text is none of 'body'"),
     ("a.jsonl", '{"text": "a"}\n{"text": null}', "line 2: found null in place of text"),
     ("a.jsonl", '{"text": ["a"]}', r'line 1: found \["a"\] in place'),
+    ("a.jsonl", '{"text": [{"content": "a"}]}', r"a list of objects.* data\.field=a\.b"),
     ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: data.field=text is there 2 times"),
     ("a.jsonl", '{"text": "\\ud800"}', "line 1: the text is not valid Unicode"),
     ("a.json", '[\n{"text": "a"},\n{"text":\n7}]', "line 3: found 7"),
