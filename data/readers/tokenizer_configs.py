@@ -37,7 +37,8 @@ _TOKENIZER_KEYS = (
 )
 _GENERATION_KEYS = (
     *("stop_strings", "do_sample", "temperature"),
-    *("top_k", "top_p", "min_p", "repetition_penalty"),
+    *("top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
 )
 
 Token = str | dict[str, Any]  # its spelling, or the fields of an `AddedToken`

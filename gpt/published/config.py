@@ -1,4 +1,4 @@
-"""Reads a published `config.json`. Each key is understood, or it is refused by name."""
+"""Reads a published `config.json`. An unknown key is refused, and the error names it."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -17,10 +17,10 @@ _IGNORED = {
     "where it came from": "_* *_version model_type architectures name_or_path model_name "
     "is_llama_config unsloth_* transformers.js_config",
     "the tokenizer": "*_token_id *_token_ids tokenizer_class prefix",
-    "training": "*dropout *_pdrop initializer_range gradient_checkpointing neftune_noise_alpha "
-    "loss_type tf_legacy_loss max_sequence_length",
+    "training": "*dropout *dropout_prob *_pdrop initializer_range gradient_checkpointing "
+    "neftune_noise_alpha loss_type tf_legacy_loss max_sequence_length",
     "rounding and speed": "dtype torch_dtype use_bfloat16 attn_implementation torchscript "
-    "use_cache cache_implementation chunk_size_feed_forward",
+    "use_cache cache_implementation chunk_size_feed_forward use_flash_attention_2",
     "further outputs": "return_dict output_attentions output_hidden_states output_past",
     "other tasks": "id2label label2id num_labels problem_type finetuning_task "
     "task_specific_params is_decoder cross_attention_hidden_size",

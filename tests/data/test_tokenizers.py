@@ -238,6 +238,7 @@ def test_an_export_keeps_the_chat_template_and_the_stop_ids(tmp_path, place):
     config = NAMED | {"pad_token": TURN, "additional_special_tokens": [SPECIAL[3]]}
     config["chat_template"] = TEMPLATE if place == "config" else "the files override this"
     generation = {"bos_token_id": 0, "eos_token_id": [1, 2], "do_sample": True, "top_p": 0.5}
+    generation |= {"no_repeat_ngram_size": 3, "suppress_tokens": [3]}
     folder = saved(tmp_path / "model", tokenizer_config=config, generation_config=generation)
     if place != "config":
         Path(folder, "chat_template.jinja").write_text(TEMPLATE)

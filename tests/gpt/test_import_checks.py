@@ -87,6 +87,7 @@ def test_a_key_that_is_not_honoured_is_refused(tmp_path, config, keys, message):
 def test_keys_that_cannot_change_the_logits_are_ignored(tmp_path, config):
     keys = {"_name_or_path": "x", "unsloth_version": "1", "transformers.js_config": {"a": 1}}
     keys |= {"torch_dtype": "bfloat16", "eos_token_id": [1, 2], "attention_dropout": 0.1}
+    keys |= {"hidden_dropout_prob": 0.1, "use_flash_attention_2": True}
     keys |= {"sliding_window": None, "quantization_config": None, "pruned_heads": {}}
     keys |= {"do_sample": True, "auto_map": {"AutoTokenizer": ["a.B", None]}, "is_causal": True}
     logits = publish(tmp_path, config, keys)
