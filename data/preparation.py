@@ -119,10 +119,10 @@ def _prepare_text(
 def _corpus_of_version_1(
     config: DataConfig, cache: Path, source: Source, definition: str | None
 ) -> Path | None:
-    """Return the folder of a corpus of reading version 1 that no correction would change.
+    """Return the folder in which the first release prepared this corpus, if its tokens are right.
 
-    Such a corpus is used as it is, because to prepare it again may take hours. One that is
-    unfinished is resumed, except from the Hub, where the dataset may have changed since.
+    To prepare it again may take hours. An unfinished corpus is resumed too, but not one from the
+    Hub, because that dataset may have changed since.
     """
     try:
         folder = cache / _cache_key(config, source.identity, version=1)
@@ -164,8 +164,8 @@ def _prepare_tokens(
 ) -> Path:
     """Index other tools' token files, or copy the ids of saved datasets.
 
-    The key needs no version, because the files are chosen and checked anew at every launch, and
-    a later version's tokenizer is in the key as its `definition`.
+    The cache key is the same in every version of `Reading`. A version changes only the choice of
+    files and the tokenizer, and both are in the key already.
     """
     files = token_files.files_at(str(config.path))
     if datasets := token_files.saved_datasets_in(files, reading):
@@ -189,7 +189,7 @@ def _prepare_saved_ids(
         raise CorpusError(f"data.path: the files at {config.path} hold no tokens to train on")
     splits.log_roles(paths, train, held_out)
     datasets = [saved_datasets.identity(path) for path in (*train, *held_out)]
-    folder = cache / _cache_key(config, [datasets, len(held_out), config.field], 2, definition)
+    folder = cache / _cache_key(config, [datasets, len(held_out)], 2, definition)
 
     def build(lease: Lease) -> Corpus:
         named = token_corpora.named_tokenizer(config, reading, definition)

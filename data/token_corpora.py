@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 
 from data import tokenizing
@@ -10,7 +10,7 @@ from data.config import CorpusError, DataConfig
 from data.corpus import INDEX, TOKENIZER, Corpus
 from data.durable import exists_now, write_atomically
 from data.lease import Lease
-from data.readers import saved_datasets
+from data.readers.saved_datasets import read_ids
 from data.readers.token_checks import largest_id
 from data.reading import Reading
 from data.shard import Shard
@@ -65,17 +65,14 @@ def copy_saved(
 ) -> Corpus:
     """Copy the ids of saved datasets into shards, because Arrow does not keep them in one piece."""
 
-    def ids_of(dataset: Path) -> Iterator[Ids]:
-        return saved_datasets.read_ids(dataset, config.field)
-
     def part(datasets: Sequence[Path]) -> tokenizing.Part:
         def read(done: int) -> Generator[Ids, None, None]:
-            batches = itertools.chain.from_iterable(map(ids_of, datasets))
+            batches = itertools.chain.from_iterable(map(read_ids, datasets))
             yield from itertools.islice(batches, done, None)
 
         return read
 
-    every_id = ((str(dataset), ids_of(dataset)) for dataset in (*train, *held_out))
+    every_id = ((str(dataset), read_ids(dataset)) for dataset in (*train, *held_out))
     tokenizer = _store_tokenizer(folder, config, named, every_id)
     held_out_part = part(held_out) if held_out else None
     corpus = tokenizing.write_ids(folder, tokenizer.vocab_size, part(train), held_out_part, lease)
@@ -85,7 +82,7 @@ def copy_saved(
 
 
 def warn_if_no_bos(corpus: Corpus) -> None:
-    """Nothing is added to token files, but a prompt gets the tokenizer's BOS. So they need it."""
+    """Warn if token files lack the BOS. Prompts get it, so the model must see it in training."""
     begin = corpus.tokenizer().begin_of_text
     count = min(corpus.tokens, _BOS_WITHIN)
     if begin and begin[0] not in corpus.read(0, count):

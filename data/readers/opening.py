@@ -14,7 +14,7 @@ from data.config import CorpusError
 from data.readers.files import LEAVE_OUT
 
 HEAD_BYTES = 4096
-# pzstd begins its files with a frame to be skipped, and xopen does not know that one for zstd.
+# pzstd begins a file with a skippable frame, so xopen does not recognise the file as zstd.
 PZSTD_MAGIC = b"\x50\x2a\x4d\x18"
 # UTF-32 is tried first, because its little-endian mark begins with the bytes of UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -34,7 +34,7 @@ def open_bytes(file: Path) -> Iterator[io.BufferedReader]:
             compression = "zst" if raw.peek().startswith(PZSTD_MAGIC) else None
             with xopen(raw, "rb", threads=0, format=compression) as handle:
                 yield cast(io.BufferedReader, handle)  # each of its readers can peek
-                # Python's bz2 and lzma take a damaged stream for the end, if it is not the first.
+                # If a later stream in the file is damaged, bz2 and lzma stop with no error.
                 if not handle.read(1) and raw.read(1):
                     raise OSError("its compressed data is damaged")
     except CorpusError:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from data.config import CorpusError, DataConfig
+from data.config import CorpusError
 from data.readers import records, signatures
 from data.readers.files import file_identity
 from data.readers.parquet_files import texts_in_batches
@@ -56,16 +56,15 @@ def read_texts(folder: Path, field: str, bad: BadRecords) -> Iterator[str]:
         yield from texts_in_batches(folder, dataset.select_columns(column).iter(_BATCH_ROWS), bad)
 
 
-def read_ids(folder: Path, field: str) -> Iterator[Ids]:
+def read_ids(folder: Path) -> Iterator[Ids]:
     """Yield the ids of all rows, with nothing between them, and without the padding."""
     with _open(folder) as dataset:
         names = dataset.column_names
-        wanted = _ID_COLUMNS if field == DataConfig.field else (field,)
-        column = next((name for name in wanted if name in names), None)
+        column = next((name for name in _ID_COLUMNS if name in names), None)
         if column is None:
             raise CorpusError(
-                f"{folder} has no column {' or '.join(wanted)}, only {', '.join(names):.200}. "
-                "For text, use data=text. Ids must be in a column named input_ids"
+                f"{folder} has no column of ids, only {', '.join(names):.200}. "
+                "For text, use data=text. For ids, rename their column to input_ids"
             )
         columns = [column, _MASK_COLUMN] if _MASK_COLUMN in names else [column]
         for batch in dataset.select_columns(columns).iter(_BATCH_ROWS):

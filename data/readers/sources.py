@@ -108,7 +108,7 @@ def _files_source(files: list[Path], config: DataConfig, reading: Reading) -> So
         return lambda bad: _read_files({file: formats()[file] for file in part}, config, bad)
 
     def is_as_in_version_1() -> bool:
-        """Under another suffix, that version took xz's and bzip2's own bytes for text."""
+        """Version 1 did not unpack xz and bzip2. It took the compressed bytes for text."""
         kinds = {signatures.kind_of(raw_head(file)) for file in formats()}
         return not kinds & {signatures.XZ, signatures.BZIP2}
 
