@@ -238,20 +238,8 @@ class RunDir:
             tail_bytes *= 2
 
     def _steps_after(self, offset: int) -> dict[int, jsonl.Row]:
-        steps: dict[int, jsonl.Row] = {}
-        undone: dict[int, jsonl.Row] = {}
         rows = jsonl.Follower(self.metrics_file, offset).rows()  # it skips a line that is cut
-        for row in logs.iter_usable_metrics(rows):
-            step = row["step"]
-            while steps and next(reversed(steps)) >= step:
-                undone.update([steps.popitem()])
-            undone.pop(step, None)
-            # A group that lacks some nodes may go back, and the next one find a later snapshot.
-            if step - 1 in undone:
-                skipped = sorted(number for number in undone if number < step)
-                steps |= {number: undone.pop(number) for number in skipped}
-            steps[step] = row
-        return steps
+        return {row["step"]: row for row in logs.leading_to_the_end(logs.usable_metrics(rows))}
 
     def follow(self, log: Path) -> jsonl.Follower:
         """Return a reader of the rows that the metrics or events gained since `__init__`."""

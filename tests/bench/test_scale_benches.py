@@ -13,7 +13,7 @@ pytestmark = pytest.mark.job
 
 
 def test_a_grouped_sum_sends_a_quarter_of_the_bytes_and_bf16_half(tmp_path, monkeypatch):
-    private_namespace("--net", "ip link add a type veth peer name b")
+    private_namespace("--net", "ip link add one type veth peer name other")
     monkeypatch.chdir(tmp_path)
     flat, grouped, _, in_bf16, _ = traffic.measure().values()
     assert 0.24 < grouped / flat < 0.3

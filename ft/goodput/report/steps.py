@@ -166,8 +166,9 @@ def _without_detours(steps: Floats) -> Floats:
     """
     jumps = 1 + np.flatnonzero(np.diff(steps) > 1)
     result = steps.copy()
-    for jump in jumps[np.isin(steps[jumps] - 1, steps)]:
-        if len(restored := np.flatnonzero(steps[:jump] == steps[jump] - 1)):
+    for jump in jumps[np.isin(steps[jumps] - 1, steps)][::-1]:
+        restored = np.flatnonzero(steps[:jump] == steps[jump] - 1)
+        if len(restored) and not math.isnan(result[jump]):
             result[restored[-1] + 1 : jump] = math.nan
     return result
 

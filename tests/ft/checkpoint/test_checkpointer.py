@@ -395,7 +395,9 @@ def damage_each_file(group, root):
         lambda file: flip_bit(file, rng.randrange(file.stat().st_size)),
     ]
     for lost in ["checkpoints"], ["checkpoints", "ram1"], ["ram0", "ram1"]:
-        files = [*whole.glob("ram*/*/*.[sj]*"), *whole.glob("checkpoints/*/*")]
+        manifests = list(whole.glob("ram*/*/*.json"))  # other slots have not been used yet
+        files = [*manifests, *(file.with_suffix(".safetensors") for file in manifests)]
+        files += whole.glob("checkpoints/*/*")
         files = [f.relative_to(whole) for f in sorted(files) if not set(f.parts) & set(lost)]
         for file, damage in itertools.product(files, damages):
             folder = root / str(len(outcomes))

@@ -132,7 +132,7 @@ def test_launchers_of_an_earlier_protocol_and_of_this_one_refuse_each_other(tmp_
         json.dump({"launch": "x" * 99, "settings": {"the launcher's protocol version": 3}}, old)
         old.flush()
         fcntl.flock(old, fcntl.LOCK_SH)
-        with pytest.raises(ft.InputError, match="version is 4 here, and 3 on the nodes"):
+        with pytest.raises(ft.InputError, match="version is 5 here, and 3 on the nodes"):
             join(tmp_path, stack)
         fcntl.flock(old, fcntl.LOCK_UN)
         join(tmp_path, stack)
