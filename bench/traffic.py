@@ -72,6 +72,7 @@ def _connect_and_launch(folder: str) -> int:
                 subprocess.run([*prefix, "ip", *command.split()], check=True)
         with subprocess.Popen([*prefixes[1], *_module("launch", folder)]) as second:
             status = _launch(folder)
+        holder.kill()  # our fork server has a copy of its input
         return status or second.returncode
 
 
