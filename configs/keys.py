@@ -53,7 +53,7 @@ _OPERATIONAL = {
 }
 
 # How runs behaved before a key existed, where that is not the key's default.
-_OLD_BEHAVIOUR = {"parallel.loss": "plain", "audit.strict": False}
+_OLD_BEHAVIOUR = {"parallel.loss": "plain", "audit.strict": False, "launch.standby": False}
 
 
 def kind_of(key: str) -> Kind:
