@@ -175,7 +175,7 @@ class Cluster:
         if self._attempt and self._attempt.done() and self._attempt.exception():
             timeout_s = _FAILED_JOIN_TIMEOUT_S
         else:
-            timeout_s = self._config.last_call + rendezvous.JOIN_TIMEOUT_S
+            timeout_s = rendezvous.timeout_s(self._config)
         return time.monotonic() - self._round.began > timeout_s
 
     def _joined(self) -> rendezvous.Joined | None:

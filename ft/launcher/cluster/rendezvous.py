@@ -8,6 +8,7 @@ nodes compete to rewrite one list of all nodes, and each waits a second before i
 import json
 import math
 import os
+import random
 import time
 from datetime import timedelta
 from typing import NamedTuple
@@ -28,9 +29,14 @@ from ft.launcher.coordinator import AssignRanks, FormedGroup
 from ft.launcher.fixed_rendezvous import FixedRendezvous
 from ft.launcher.node import Node
 
-JOIN_TIMEOUT_S = 10.0  # a round is given up if it has not formed in `launch.last_call` plus this
+JOIN_TIMEOUT_S = 10.0  # the time that a round gets to form, beyond its last call
 _ARRIVAL_TIMEOUT_S = 2.0  # for the next of the invited nodes
 _POLL_S = 0.05
+# The dynamic rendezvous keeps all nodes in one value. When writes to it collide, all but one are
+# made again, so many nodes can keep one another from ever meeting. We therefore spread their joins
+# and their keep-alives over a time that grows with their number.
+_JOIN_SPREAD_S_PER_NODE = 0.05
+_KEEP_ALIVE_S_PER_NODE = 0.25
 
 
 class Joined(NamedTuple):
@@ -68,6 +74,20 @@ def join(round_: Round, me: Node, config: LaunchConfig, assign_ranks: AssignRank
     return Joined(FormedGroup(group, env), server)
 
 
+def timeout_s(config: LaunchConfig) -> float:
+    """How long a round may take to form, before it is given up."""
+    return _last_call_s(config) + JOIN_TIMEOUT_S
+
+
+def _last_call_s(config: LaunchConfig) -> float:
+    """`launch.last_call`, extended so that a node does not miss it by waiting for its turn."""
+    return config.last_call + _join_spread_s(config)
+
+
+def _join_spread_s(config: LaunchConfig) -> float:
+    return _JOIN_SPREAD_S_PER_NODE * config.node_range()[1]
+
+
 def _handler_for(round_: Round, me: Node, config: LaunchConfig) -> RendezvousHandler:
     store = round_.rendezvous_store()
     min_nodes, max_nodes = config.node_range()
@@ -78,7 +98,8 @@ def _handler_for(round_: Round, me: Node, config: LaunchConfig) -> RendezvousHan
             return FixedRendezvous(store, invited.index(me), len(invited), invited[0].addr)
         max_nodes = len(invited)  # so that there is no last call if the others come after all
         min_nodes = min(min_nodes, max_nodes)
-    return _dynamic_handler(store, min_nodes, max_nodes, config.last_call, me.addr)
+    time.sleep(random.Random(me.id).uniform(0, _join_spread_s(config)))
+    return _dynamic_handler(store, min_nodes, max_nodes, config, me.addr)
 
 
 def _all_invited_come(round_: Round, me: Node) -> bool:
@@ -99,14 +120,14 @@ def _all_invited_come(round_: Round, me: Node) -> bool:
 
 
 def _dynamic_handler(
-    store: dist.Store, min_nodes: int, max_nodes: int, last_call_s: float, addr: str
+    store: dist.Store, min_nodes: int, max_nodes: int, config: LaunchConfig, addr: str
 ) -> RendezvousHandler:
     """A rendezvous that completes when `max_nodes` have come, or a last call after `min_nodes`."""
     # Otherwise the handler starts a store of its own for the workers, on every interface.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     timeout = RendezvousTimeout(
-        join=timedelta(seconds=last_call_s + JOIN_TIMEOUT_S),
-        last_call=timedelta(seconds=last_call_s),
+        join=timedelta(seconds=timeout_s(config)),
+        last_call=timedelta(seconds=_last_call_s(config)),
     )
     return DynamicRendezvousHandler.from_backend(
         "ftgpt",
@@ -116,6 +137,6 @@ def _dynamic_handler(
         max_nodes,
         local_addr=addr,
         timeout=timeout,
-        keep_alive_interval=1,
+        keep_alive_interval=math.ceil(_KEEP_ALIVE_S_PER_NODE * max_nodes),
         keep_alive_max_attempt=4,
     )

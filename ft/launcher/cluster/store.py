@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 # If a node dies just as a rendezvous completes, the others wait this long for its keys.
 STORE_TIMEOUT_S = 5.0
+# torch looks the server up in DNS for each connection, and each lost answer costs the resolver 5 s.
+_CONNECT_TIMEOUT_S = 12.0
 
 
 class Store:
@@ -50,8 +52,9 @@ class Store:
             host, port = network.split_endpoint(endpoint)
             # Fail here if nobody listens. torch would try again and again, and fill the terminal.
             socket.create_connection((host, port), STORE_TIMEOUT_S).close()
-            timeout = timedelta(seconds=STORE_TIMEOUT_S)
+            timeout = timedelta(seconds=_CONNECT_TIMEOUT_S)
             client = dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False)
+            client.set_timeout(timedelta(seconds=STORE_TIMEOUT_S))
             return dist.PrefixStore(f"{launch_id}/{prefix}", client)
 
         return cls(connect, endpoint)

@@ -1,17 +1,23 @@
-"""Nodes that die or freeze at the worst moments of forming a group. Each node is a thread."""
+"""Forming a group: with many nodes, and with nodes that die at the worst moments.
+
+Each node is a thread.
+"""
 
 import contextlib
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import torch.distributed as dist
 
 from ft import LaunchConfig, RunDir
-from ft.launcher.attribution import NodeReport
+from ft.launcher.attribution import NodeReport, RestartPlan
 from ft.launcher.cluster import election, membership, network, node_monitor, rendezvous
 from ft.launcher.cluster.membership import Cluster
+from ft.launcher.cluster.rounds import Round
 from ft.launcher.cluster.store import Store, in_background
 from ft.launcher.node import Node
 
@@ -53,6 +59,22 @@ def form(*nodes):
 
 def start_forming(node):
     return in_background(lambda: node.form_group(assign, wait))
+
+
+def test_many_nodes_do_not_keep_one_another_from_meeting(monkeypatch):
+    monkeypatch.setattr(rendezvous, "JOIN_TIMEOUT_S", 60)
+    nodes = 64
+    memory = dist.HashStore()
+    store = Store(lambda prefix: dist.PrefixStore(prefix, memory))
+
+    def join(number):
+        round_ = Round(store, 0, RestartPlan(), invited_only=False)
+        me = Node(f"id-{number}", f"node-{number}", "127.0.0.1", 0, 1)
+        return rendezvous.join(round_, me, LaunchConfig(nnodes=str(nodes)), assign).formed.group
+
+    with ThreadPoolExecutor(nodes) as pool:
+        groups = list(pool.map(join, range(nodes)))
+    assert sorted(group.group_rank for group in groups) == list(range(nodes))
 
 
 def test_a_node_dies_just_as_the_rendezvous_completes(node):

@@ -1,9 +1,12 @@
 """The store that the launchers share, in a folder and on a TCP server."""
 
 import functools
+import subprocess
+import sys
 import threading
 
 import pytest
+from support import private_namespace
 
 from ft.launcher.cluster import network
 from ft.launcher.cluster import store as store_module
@@ -70,3 +73,33 @@ def test_a_call_to_a_frozen_server_times_out(monkeypatch):
     with pytest.raises(OSError, match="frozen:1: it does not answer"):
         store.read("key")
     thaw.set()
+
+
+CONNECT_WITH_A_SILENT_NAME_SERVER = """
+import multiprocessing, socket
+from ft.launcher.cluster import network, store
+
+def connect(ports):
+    store.STORE_TIMEOUT_S = 0.5
+    store.Store.at_endpoint(f"127.0.0.1:{ports.get()}", "launch").connect("0/store")
+
+name_server = socket.socket(type=socket.SOCK_DGRAM)
+name_server.bind(("127.0.0.1", 53))
+ports = multiprocessing.SimpleQueue()
+client = multiprocessing.Process(target=connect, args=[ports])
+client.start()  # first, since a process looks no name up again once a lookup has failed
+server = network.serve_store("127.0.0.1")
+ports.put(server.port)
+client.join()
+raise SystemExit(client.exitcode)
+"""
+
+
+def test_a_lost_dns_answer_does_not_fail_a_connection(tmp_path):
+    settings = tmp_path / "resolv.conf"
+    settings.write_text("nameserver 127.0.0.1\noptions timeout:1 attempts:1\n")
+    own_network = private_namespace("--net", "ip link set lo up")
+    own_resolver = private_namespace("--mount", f"mount --bind {settings} /etc/resolv.conf")
+    program = [sys.executable, "-c", CONNECT_WITH_A_SILENT_NAME_SERVER]
+    result = subprocess.run([*own_network, *own_resolver, *program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
