@@ -3,6 +3,8 @@
 The launchers are real, and meet in a TCP store on loopback. Each has one worker, which only sleeps
 and beats. A time is from the kill, or from the start of the new launchers, until every worker of
 the next group runs.
+
+They get a network of their own, because torch asks the DNS server about each connection to a store.
 """
 
 import argparse
@@ -22,7 +24,7 @@ from typing import NoReturn
 
 import ft
 from bench.figures import header, machine, number, row
-from bench.workspace import interruptible
+from bench.workspace import PRIVATE_NETWORK, interruptible
 from ft.launcher.cluster import network
 from ft.launcher.local import fork_server
 from ft.records import jsonl
@@ -156,7 +158,11 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.regroup", description=__doc__)
     parser.add_argument("nodes", nargs="*", type=int, default=[4, 8, 16, 32, 64])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--this-network", action="store_true", help="do not leave this network")
     given = parser.parse_args()
+    if not given.this_network:
+        command = [sys.executable, "-m", "bench.regroup", "--this-network", *sys.argv[1:]]
+        os.execvp(PRIVATE_NETWORK[0], [*PRIVATE_NETWORK, *command])
     print(f"{machine('cpu')}\n\n{header('Nodes', *COLUMNS)}", flush=True)
     for count in given.nodes:
         seconds = measure(count, given.rounds)

@@ -21,6 +21,7 @@ def test_a_grouped_sum_sends_a_quarter_of_the_bytes_and_bf16_half(tmp_path, monk
 
 
 def test_launchers_regroup_when_one_is_lost_and_one_is_added():
+    private_namespace("--net", "ip link set lo up")
     command = [sys.executable, "-m", "bench.regroup", "--rounds=1", "5"]
     result = subprocess.run(command, env=environment_with(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
