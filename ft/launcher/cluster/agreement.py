@@ -18,9 +18,8 @@ from ft.records.run_dir import RunDir
 REPORT_TIMEOUT_S = 4.0  # a member that has not reported by then counts as lost
 # But in a large job, or on a slow store, we wait for as long as reports keep coming this often.
 _NEXT_REPORT_TIMEOUT_S = 2.0
-# To spare the store, only the first few members read the reports. Other nodes do so only if there
-# is still no plan a little after the timeout.
-_PLANNERS = 3
+# To spare the store, only the `_planners` read the reports. Other nodes do so only if there is
+# still no plan a little after the timeout.
 _WAIT_FOR_PLANNERS_S = 1.0
 
 
@@ -47,7 +46,7 @@ def agree_on_plan(
         ended_at: When this node announced the end, by `time.monotonic`.
     """
     deadline = ended_at + REPORT_TIMEOUT_S
-    is_planner = me in members[:_PLANNERS]
+    is_planner = me in _planners(members)
     reads_from = ended_at if is_planner else deadline + _WAIT_FOR_PLANNERS_S
     reporters: set[str] = set()  # at our last look
     while (plan := round_.plan()) is None:
@@ -62,6 +61,11 @@ def agree_on_plan(
                 continue  # there is a plan now, ours or another node's
         wait()
     return plan
+
+
+def _planners(members: Sequence[Node]) -> set[Node]:
+    """Three members that are far apart, so that the loss of one rack leaves some of them."""
+    return {members[0], members[len(members) // 2], members[-1]}
 
 
 def _has_enough_reports(
