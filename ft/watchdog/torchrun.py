@@ -37,8 +37,10 @@ def watching_myself(
     """
     timeouts = Timeouts(config, run, workload)
     timeouts.read_events(int(os.environ.get("WORLD_SIZE", 1)))
+    earlier_hangs = len(run.key_events("hang"))
     done = threading.Event()
-    thread = threading.Thread(target=_watch, args=(timeouts, run, rank, done), daemon=True)
+    args = (timeouts, run, rank, earlier_hangs, done)
+    thread = threading.Thread(target=_watch, args=args, daemon=True)
     thread.start()
     try:
         yield
@@ -48,12 +50,15 @@ def watching_myself(
         faulthandler.cancel_dump_traceback_later()
 
 
-def _watch(timeouts: Timeouts, run: RunDir, rank: int, done: threading.Event) -> None:
+def _watch(
+    timeouts: Timeouts, run: RunDir, rank: int, earlier_hangs: int, done: threading.Event
+) -> None:
     monitor = HeartbeatMonitor({rank: heartbeat.current}, timeouts)
     while not done.wait(_POLL_S):
         if stalls := monitor.stalls():
             try:
-                _report(stalls[-1], run)  # the last is a save, if any save has stalled
+                # The last stall is a save, if any save has stalled.
+                _report(stalls[-1], run, earlier_hangs)
             finally:
                 os._exit(1)
         if rank == 0:
@@ -64,7 +69,7 @@ def _watch(timeouts: Timeouts, run: RunDir, rank: int, done: threading.Event) ->
         faulthandler.dump_traceback_later(2 * timeout + 1, exit=True)
 
 
-def _report(stall: Stall, run: RunDir) -> None:
+def _report(stall: Stall, run: RunDir, earlier_hangs: int) -> None:
     """Save this rank's stacks. Log a `hang` event too, unless it only waits for another rank."""
     dump = HangDump.collect()
     step = heartbeat.current.step
@@ -74,6 +79,8 @@ def _report(stall: Stall, run: RunDir) -> None:
         time.sleep(_EXIT_DELAY_S)
         run.warn(f"rank {stall.rank} waited too long in {dump.waiting_in} (see {folder})")
         return
+    if len(run.key_events("hang")) > earlier_hangs:
+        return  # another rank has hung, and its exit has broken the collective that we waited in
     run.log_event(
         "hang",
         rank=stall.rank,

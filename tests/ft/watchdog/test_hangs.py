@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from support import (
     private_namespace,
 )
 
-from ft import harness
+from ft import RunDir, harness
 
 pytestmark = pytest.mark.job
 
@@ -85,3 +87,29 @@ def test_under_torchrun_a_hang_becomes_a_restart(start, reference):
     assert field(job.run, "hang", "rank") == [1]
     assert_resumed_from_ram(job.run, 5)
     assert harness.first_difference(reference, job.run.path) is None
+
+
+STALL_AS_RANK_0 = """
+import sys, threading
+from ft import RunDir, WatchdogConfig
+from ft.watchdog import watching_myself
+
+run = RunDir(sys.argv[1])
+
+def log_a_hang_of_rank_1(when):
+    if when == sys.argv[2]:
+        run.log_event("hang", rank=1, phase="step", step=5)
+
+log_a_hang_of_rank_1("before")
+with watching_myself(WatchdogConfig(timeout=2, first_timeout=2), run, 0, ""):
+    log_a_hang_of_rank_1("during")
+    threading.Event().wait()
+"""
+
+
+@pytest.mark.parametrize(("when", "blamed"), [("before", [1, 0]), ("during", [1])])
+def test_under_torchrun_only_the_first_rank_to_report_is_blamed(tmp_path, when, blamed):
+    # Its exit breaks the others' collectives, so their dumps no longer show that they waited.
+    result = subprocess.run([sys.executable, "-c", STALL_AS_RANK_0, tmp_path, when])
+    assert result.returncode == 1
+    assert field(RunDir(tmp_path), "hang", "rank") == blamed
