@@ -8,6 +8,7 @@ takes a rank at the next restart. `launcher/local/standbys.py` starts it, and gi
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import gc
 import os
 import threading
@@ -126,14 +127,23 @@ def _remove(model: nn.Module, blocks: list[nn.Module]) -> None:
 
 
 def _run_at_low_priority(action: Callable[[], None]) -> None:
-    """Run `action` on a new thread. The main thread could not get its priority back."""
+    """Run `action` on another thread. The main thread could not get its priority back."""
+    # torch keeps the compiler's settings in context variables, which a new thread would not have.
+    context = contextvars.copy_context()
+    _low_priority_thread().submit(context.run, action).result()
+
+
+@functools.cache
+def _low_priority_thread() -> ThreadPoolExecutor:
+    """A thread that lives as long as the process.
+
+    Without a GPU, a CUDA build of torch 2.11 crashes if the first thread that has used a fake
+    tensor has ended. FSDP and the compiler both use them.
+    """
 
     def lower_priority() -> None:
         with contextlib.suppress(OSError):  # only on Linux does a thread have its own priority
             niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
 
-    # torch keeps the compiler's settings in context variables, which a new thread would not have.
-    context = contextvars.copy_context()
-    with ThreadPoolExecutor(1, "warm-up", initializer=lower_priority) as thread:
-        thread.submit(context.run, action).result()
+    return ThreadPoolExecutor(1, "warm-up", initializer=lower_priority)

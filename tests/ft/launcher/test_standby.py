@@ -197,6 +197,12 @@ def test_a_warm_up_that_uses_up_the_compilations_does_not_make_training_eager(co
     assert field(outcome.run, "compiled", "frames") == [2]
 
 
+def test_the_thread_of_a_warm_up_does_not_end():
+    threads = []
+    standby._run_at_low_priority(lambda: threads.append(threading.current_thread()))
+    assert threads[0].is_alive()
+
+
 def raises(standby):
     raise MemoryError("on purpose")
 
