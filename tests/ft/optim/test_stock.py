@@ -27,11 +27,11 @@ LISTED = [
 ]
 
 
-class Layers(nn.ModuleList):
+class Layers(nn.Sequential):
     """A layer for each optimizer. On each number of ranks, a shard ends at another SIMD lane."""
 
     def __init__(self, count):
-        super().__init__(nn.Linear(13, 29, bias=False) for _ in range(count))
+        super().__init__(*(nn.Linear(13, 29, bias=False) for _ in range(count)))
 
     def forward(self, x):
         return sum((layer(x) - 1).square().mean() for layer in self)
