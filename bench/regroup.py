@@ -158,7 +158,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.regroup", description=__doc__)
     parser.add_argument("nodes", nargs="*", type=int, default=[4, 8, 16, 32, 64])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--this-network", action="store_true", help="do not leave this network")
+    parser.add_argument("--this-network", action="store_true", help="use no network namespace")
     given = parser.parse_args()
     if not given.this_network:
         command = [sys.executable, "-m", "bench.regroup", "--this-network", *sys.argv[1:]]

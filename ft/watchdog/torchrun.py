@@ -70,7 +70,10 @@ def _watch(
 
 
 def _report(stall: Stall, run: RunDir, earlier_hangs: int) -> None:
-    """Save this rank's stacks. Log a `hang` event too, unless it only waits for another rank."""
+    """Save this rank's stacks. Log a `hang` event too, unless another rank is the cause.
+
+    `earlier_hangs` is the number of `hang` events that the run had when this rank started.
+    """
     dump = HangDump.collect()
     step = heartbeat.current.step
     folder = run.hang_folder(len(run.key_events("start")))
