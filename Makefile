@@ -5,9 +5,14 @@ TORCHFT := .venv/torchft/torchft/__init__.py
 # The GPU targets install nothing, so that they run on a GPU image with its own torch. They use
 # .venv if there is one. To name another Python: make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+# `make pack-gpu` fills a folder for one version of Python. The GPU targets use that of their own.
+PACK := .gpu-pack
+PACK_FOR ?= 3.12
+GPU_VERSION = $(shell $(GPU_PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+WITH_PACK = env PYTHONPATH="$(CURDIR)/$(PACK)/$(GPU_VERSION)$${PYTHONPATH:+:$$PYTHONPATH}"
 
 .DEFAULT_GOAL := help
-.PHONY: help install train chaos soak bench bench-gpu test test-fast test-gpu test-slurm lint format lock
+.PHONY: help install train chaos soak bench bench-gpu pack-gpu test test-fast test-gpu test-slurm lint format lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -27,7 +32,16 @@ bench: $(TORCHFT) ## Compare ftgpt with the alternatives, for an hour. Some: ARG
 	@exec $(BIN)/python -m bench $(value ARGS)
 
 bench-gpu: ## Time 124M and 1B models on one GPU against tuned loops, within 8 minutes
-	@exec $(GPU_PYTHON) -m bench.gpu $(value ARGS)
+	@exec $(WITH_PACK) $(GPU_PYTHON) -m bench.gpu $(value ARGS)
+
+# antlr4 is published only as source, and pip installs only wheels for another Python.
+pack-gpu: $(INSTALLED) ## Pack what a GPU image without a network lacks. PACK_FOR=3.12 is its Python
+	rm -rf $(PACK)/$(PACK_FOR)
+	$(BIN)/pip wheel --quiet --no-deps --constraint requirements.lock --wheel-dir $(PACK)/wheels \
+		antlr4-python3-runtime
+	$(BIN)/pip install --quiet --no-deps --no-compile --constraint requirements.lock \
+		--python-version $(PACK_FOR) --only-binary :all: --find-links $(PACK)/wheels \
+		--target $(PACK)/$(PACK_FOR) --requirement tests/gpu/packages.txt
 
 test: $(INSTALLED) ## Run every test
 	$(BIN)/pytest -n 2 $(value ARGS)
@@ -36,7 +50,7 @@ test-fast: $(INSTALLED) ## Run the tests that start no training job
 	$(BIN)/pytest -n 2 -m "not job" $(value ARGS)
 
 test-gpu: ## Run jobs under faults on one GPU and compare the bytes, within 8 minutes
-	@exec $(GPU_PYTHON) tests/gpu/run_on_gpu.py $(value ARGS)
+	@exec $(WITH_PACK) $(GPU_PYTHON) tests/gpu/run_on_gpu.py $(value ARGS)
 
 test-slurm: $(INSTALLED) ## Preempt examples/train.sbatch on a Slurm of its own. Needs root
 	unshare --net $(BIN)/pytest tests/slurm $(value ARGS)

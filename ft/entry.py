@@ -25,8 +25,8 @@ from ft import console, launcher, standby, streams
 from ft.checkpoint import CheckpointConfig
 from ft.checkpoint.tiers.memory import Memory
 from ft.errors import Exit, Fatal, InputError
-from ft.launcher import LaunchConfig, outage, preflight, stop
-from ft.parallel.device import processor, ranks, unused_gpus_warning
+from ft.launcher import LaunchConfig, node_checks, outage, preflight, stop
+from ft.parallel import device
 from ft.parallel.sharding import ParallelConfig
 from ft.rank import Rank
 from ft.records import wandb_mirror
@@ -64,8 +64,8 @@ def run(
 ) -> int:
     """Call `train(session)` on every rank until the run ends, and return the exit status.
 
-    Call this under `if __name__ == "__main__":`, before anything has used a GPU. To run on several
-    nodes, run the same script on each.
+    Call this under `if __name__ == "__main__":`. To run on several nodes, run the same script on
+    each.
 
     Args:
         train: The training function. It is called again after each failure or rollback. It must be
@@ -129,17 +129,18 @@ def start(spec: RunSpec) -> Exit:
     run = RunDir(spec.run_dir)
     torchrun_rank = launcher.torchrun_rank()
     deadline = _deadline(spec)
-    world_size = _largest_world_size(spec)
     keeps_folder = torchrun_rank in (None, 0)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(outage.stopping_at_an_outage(run))
+        spec.device_type = node_checks.choose_device(spec.device, spec.launch, run)
+        world_size = _largest_world_size(spec)
+        if spec.compiles():
+            node_checks.check_compiler(spec.device_type)
         if keeps_folder:
             stack.enter_context(run.lock(shared=spec.launch.node_range()[1] > 1))
             run.update_index()  # if an old run has none, read its log now, with no watchdog
             stack.enter_context(console.show(run))
-            if warning := unused_gpus_warning(spec.device):
-                run.warn(warning)
         if run.has_begun():
             spec.check_fixed_settings(run)
         spec.prepare(run)
@@ -148,7 +149,10 @@ def start(spec: RunSpec) -> Exit:
         with launcher.elect_first_node(spec.launch, run, spec.common_settings(), stack) as is_first:
             spec.check_inputs(run, is_joining=not is_first)
             is_finished = spec.is_finished(run)
+            if not is_finished:
+                node_checks.check_same_device(spec.device, spec.device_type, run, not is_first)
             if keeps_folder and is_first and not is_finished:
+                node_checks.warn_of_unused_gpus(spec.device, spec.device_type, run)
                 preflight.record_launch(spec, run, world_size)
         if is_finished:
             if keeps_folder:
@@ -215,13 +219,13 @@ def _logging_errors(run: RunDir) -> Iterator[None]:
 def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:
     status = launcher.launch(
         spec.launch,
-        ranks(spec.device, spec.launch.nproc),
+        device.ranks(spec.device_type, spec.launch.nproc),
         run,
         work,
         spec,
         deadline,
         watchdog=spec.watchdog,
-        workload=spec.workload(processor(spec.device)),
+        workload=spec.workload(device.processor(spec.device_type)),
         deadline=deadline,
         warm_up=functools.partial(standby.warm_up, spec) if spec.wants_standbys() else None,
     )
@@ -235,7 +239,8 @@ def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:
 
 
 def _work_under_torchrun(spec: RunSpec, run: RunDir, rank: int, deadline: float) -> Exit:
-    with watching_myself(spec.watchdog, run, rank, spec.workload(processor(spec.device))):
+    workload = spec.workload(device.processor(spec.device_type))
+    with watching_myself(spec.watchdog, run, rank, workload):
         status = work(spec, deadline)
     # Only our launcher can form another group. Here REGROUP means that a stop could not be saved.
     return Exit.GAVE_UP if status == Exit.REGROUP else status
@@ -266,7 +271,7 @@ def _largest_world_size(spec: RunSpec) -> int:
         if spec.launch.standby is True:
             raise InputError("torchrun keeps no standbys; set launch.standby=false")
         return int(os.environ["WORLD_SIZE"])
-    nproc = ranks(spec.device, spec.launch.nproc)
+    nproc = device.ranks(spec.device_type, spec.launch.nproc)
     for nodes in range(least_nodes, most_nodes + 1):
         if problem := spec.parallel.problem(nodes * nproc):
             raise InputError(problem)

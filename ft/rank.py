@@ -21,7 +21,7 @@ class Rank:
     def __init__(self, spec: RunSpec, deadline: float) -> None:
         self.spec = spec
         self.stop_request = StopRequest(deadline)
-        self.group = Group.join(spec.device, spec.launch.node, spec.parallel.transport)
+        self.group = Group.join(spec.device_type, spec.launch.node, spec.parallel.transport)
         self.run = RunDir(spec.run_dir)
         self.generation = Generation.begin(self.run, self.group)
         self.stacks = provenance.check_ranks(self.run, self.group)

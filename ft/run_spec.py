@@ -16,7 +16,6 @@ from ft import config_checks
 from ft.checkpoint import CheckpointConfig
 from ft.errors import Exit, InputError
 from ft.launcher import LaunchConfig
-from ft.parallel.device import resolve
 from ft.parallel.elastic import ElasticConfig
 from ft.parallel.sharding import ParallelConfig
 from ft.records.decisions import Settings
@@ -44,7 +43,7 @@ GROUPS: dict[str, type] = {
     "wandb": WandbConfig,
 }
 _CANNOT_CHANGE_THE_BITS = ("parallel.zero", "parallel.transport")
-_MAY_DIFFER_BY_NODE = ("launch.", "wandb.", "run.dir", "checkpoint.memory_dir")
+_MAY_DIFFER_BY_NODE = ("launch.", "wandb.", "run.dir", "checkpoint.memory_dir", "train.device")
 _DECIDE_A_STEPS_TIME = ("train.threads", "parallel.", "checkpoint.dir", "settings.")
 
 
@@ -73,6 +72,7 @@ class RunSpec:
     settings: Settings = field(default_factory=dict)
     elastic: ElasticConfig = field(default_factory=ElasticConfig)
     warm_up: Callable[[Standby], object] = load_compiler
+    device_type: str = field(init=False)  # `cpu` or `cuda`: what the launcher has made of `device`
 
     # What the settings are
 
@@ -103,7 +103,6 @@ class RunSpec:
         common = {k: value for k, value in config.items() if not k.startswith(_MAY_DIFFER_BY_NODE)}
         # A fault is the business of one node, except a bad batch, which is part of the data.
         common["inject"] = [fault for fault in config["inject"] if fault["kind"] == "bad_batch"]
-        common["train.device"] = resolve(self.device)  # `auto` may differ from node to node
         return common | {key: config[key] for key in ("launch.nnodes", "launch.endpoint")}
 
     def workload(self, processor: str) -> str:
@@ -113,6 +112,9 @@ class RunSpec:
 
     def affects_time(self, key: str) -> bool:
         return key.startswith(_DECIDE_A_STEPS_TIME)
+
+    def compiles(self) -> bool:
+        return self.parallel.compiles_blocks(torch.device(self.device_type))
 
     def code(self) -> Code | None:
         """The source to watch for changes: the file in which the training function is defined."""
@@ -198,7 +200,7 @@ class RunSpec:
 
     def wants_standbys(self) -> bool:
         if self.launch.standby == "auto":
-            return self.parallel.compiles(torch.device(resolve(self.device)))
+            return self.parallel.compiles(torch.device(self.device_type))
         return bool(self.launch.standby)
 
     def call_warm_up(self, standby: Standby) -> None:

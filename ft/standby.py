@@ -77,14 +77,14 @@ class Standby:
 def warm_up(spec: "RunSpec") -> None:
     """Claim this standby's device, run the spec's warm-up on it, and free the memory again."""
     local_rank = int(os.environ["LOCAL_RANK"])
-    claimed = device.claim(spec.device, local_rank)
+    claimed = device.claim(spec.device_type, local_rank)
     # A thread inherits the priority of the one that starts it. So start the threads that training
     # will need, those of the device's driver and of the backward pass, from this one.
     torch.ones(1, device=claimed, requires_grad=True).sum().backward()
     compile_cache.begin_warm_up()
 
     def run_small_copy() -> None:
-        device.claim(spec.device, local_rank)  # torch keeps the choice of device for each thread
+        device.claim(spec.device_type, local_rank)  # torch keeps this choice for each thread
         torch.set_num_threads(spec.threads)
         with contextlib.closing(Group.alone(claimed)) as group:
             spec.call_warm_up(Standby(spec, group))

@@ -44,8 +44,9 @@ def check(
         if not 1 <= first <= last <= reached:
             raise ft.InputError(f"{run.path} has steps 1 to {reached}, so not {first} to {last}")
 
-        nproc = device.ranks(cfg.train.device, nproc)
         spec = ReplaySpec(_for_replay(cfg, scratch), original, range(first, last + 1))
+        spec.device_type = device.resolve(cfg.train.device)
+        nproc = device.ranks(spec.device_type, nproc)
         _, spec.corpus = resume.open_data(run, overrides)
         for caveat in _caveats(cfg, run, original, nproc):
             print(f"warning: {caveat}, so the bits may differ")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
+
 import data
 import ft
 from configs import keys
@@ -73,6 +75,9 @@ class GptRunSpec(RunSpec):
 
     def affects_time(self, key: str) -> bool:
         return super().affects_time(key) or key.startswith(("model.", "train.micro_batch"))
+
+    def compiles(self) -> bool:
+        return self.parallel.compiles(torch.device(self.device_type))
 
     def code(self) -> ft.Code:
         """The training script's `CODE`, which it made as it was imported."""

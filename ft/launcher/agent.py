@@ -23,7 +23,7 @@ from torch.distributed.elastic.events import Event, EventSource
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from ft.errors import Exit
-from ft.launcher.attribution import NodeReport, RestartPlan
+from ft.launcher.attribution import NodeReport, RestartPlan, Suspect
 from ft.launcher.cluster import addresses, election
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
@@ -171,6 +171,8 @@ class _Agent(SimpleElasticAgent):
             while self._monitor_workers(group).state == WorkerState.HEALTHY:
                 pass
             plan = self._attribute_failure()
+            if self._workers and (error := self._workers.lost_gpu()):
+                raise LaunchEnded.stopped(f"node {self._coordinator.me.name} stops: a rank {error}")
             if plan.status is not None:
                 raise LaunchEnded(plan)
             if self._is_leaving() and self._coordinator.me not in plan.invited:
@@ -301,14 +303,15 @@ class _Agent(SimpleElasticAgent):
         halted = self._halted(workers)
         if not halted:
             stalls = self._stalls or self._monitor.stalls()
-            suspect_key, event = workers.find_suspect(stalls)
-            # A worker's refusal can arrive after the others' errors. `find_suspect` has waited for
+            suspects = workers.find_suspects(stalls)
+            # A worker's refusal can arrive after the others' errors. `find_suspects` has waited for
             # it, so look again.
             halted = [result for result in self._halted(workers) if result.refusal]
             if not halted:
                 report.stalled = bool(stalls) or self._is_slow_to_stop(workers)
-                report.suspect_key = suspect_key
-                report.suspect_event = self._with_our_details(event)
+                report.suspects = [
+                    Suspect(key, self._with_our_details(event)) for key, event in suspects
+                ]
         if halted:
             refusals = [result for result in halted if result.refusal]
             result = refusals[0] if refusals else halted[-1]
@@ -318,6 +321,7 @@ class _Agent(SimpleElasticAgent):
         self._outage = outages[0] if outages else self._outage
         report.outage = self._outage is not None
         report.miscalculated = workers.has_miscalculated()
+        report.lost_gpu = workers.lost_gpu() is not None
         report.leaving = self._is_leaving()
         return report
 

@@ -9,7 +9,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from ft.errors import Exit
 from ft.launcher.hang_search import HangSearch
@@ -27,24 +27,32 @@ class Symptom(IntEnum):
     WAITING = 5  # it waits in a collective, or got an error from one
 
 
+class Suspect(NamedTuple):
+    """A rank that may be at fault. Of all suspects, the one with the lowest key is blamed."""
+
+    key: list[int]  # a `Symptom`, and then how far the rank had got
+    event: dict[str, Any]  # what to log if it is blamed
+
+
 @dataclass
 class NodeReport:
     """What one launcher saw when the group ended."""
 
-    # The suspect is the rank on this node that is most likely at fault. Its key is a `Symptom`, and
-    # then how far it had got. Of all nodes' suspects, the one with the lowest key is blamed.
-    suspect_key: list[int] = field(default_factory=list)
-    suspect_event: dict[str, Any] | None = None  # what to log if it is blamed
+    suspects: list[Suspect] = field(default_factory=list)  # the most likely one first
     stalled: bool = False  # some rank on this node has passed its timeout
     status: int | None = None  # the `Exit` with which its ranks halted, or refused to go on
     refusal: str | None = None  # why they refused
     miscalculated: bool = False  # an audit has named one of its ranks
+    lost_gpu: bool = False  # this node cannot start its ranks again, so it exits
     leaving: bool = False  # this node has been asked to stop
     failures_left: int = 1  # at 0 the node is unfit: it is left out if the others are enough
     out_of_restarts: bool = False
     outage: bool = False  # the run folder could not be used, which is no node's fault
     reaches: dict[str, bool] = field(default_factory=dict)  # which nodes answer its pings, by id
     small_packets_only: list[str] = field(default_factory=list)  # those that answer only these
+
+    def __post_init__(self) -> None:
+        self.suspects = [Suspect(*suspect) for suspect in self.suspects]  # JSON has made lists
 
 
 @dataclass
@@ -106,6 +114,7 @@ def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> Resta
     for node_id, report in summary.reports.items():
         if report.miscalculated and node_id not in plan.blamed:
             plan.blamed.append(node_id)
+    survivors = [node for node in survivors if not summary.reports[node.id].lost_gpu]
 
     fit, unfit = _candidates(summary, survivors, connected, plan.blamed)
     blames_a_member = any(node.id in plan.blamed for node in summary.members)
@@ -238,14 +247,12 @@ def _blame_suspect(reports: Mapping[str, NodeReport], plan: RestartPlan) -> bool
 
     Returns whether the ranks were stuck, and nothing shows on which node the cause is.
     """
-    suspects = {
-        node_id: report.suspect_event for node_id, report in reports.items() if report.suspect_event
-    }
+    suspects = _prime_suspects(reports)
     if not suspects:
         return False
-    node_id = min(suspects, key=lambda node_id: reports[node_id].suspect_key)
-    symptom = reports[node_id].suspect_key[0]
-    event = suspects[node_id]
+    node_id = min(suspects, key=lambda node_id: suspects[node_id].key)
+    key, event = suspects[node_id]
+    symptom = key[0]
 
     if symptom != Symptom.FAILED and (plan.events or not plan.failed):
         return False  # the ranks were waiting for a node that is gone, or were about to halt
@@ -254,15 +261,35 @@ def _blame_suspect(reports: Mapping[str, NodeReport], plan: RestartPlan) -> bool
         return False  # no rank hung: the group ended only because of a few missed pings
     plan.events.insert(0, event)
 
-    key = reports[node_id].suspect_key
-    is_tie = sum(reports[other].suspect_key == key for other in suspects) > 1
+    is_tie = sum(other.key == key for other in suspects.values()) > 1
     if symptom == Symptom.WAITING or (symptom == Symptom.NOT_WAITING and is_tie):
         return len(reports) > 1
 
     # An error that every node raises comes from the code or the data, and not from this node.
-    same_cause = [other for other in suspects.values() if other["cause"] == event["cause"]]
+    same_cause = [other for other in suspects.values() if other.event["cause"] == event["cause"]]
     raised_by_all = event["cause"].startswith("raised") and len(same_cause) == len(reports) > 1
     is_excused = raised_by_all or plan.outage
     if not is_excused and node_id not in plan.blamed:
         plan.blamed.append(node_id)
     return False
+
+
+def _prime_suspects(reports: Mapping[str, NodeReport]) -> dict[str, Suspect]:
+    """The most likely suspect of each node, by the node's id.
+
+    One silent rank stands out. Several count as waiting, since a rank that waits for its GPU can
+    hold the GIL. They still come before the ranks that are known to wait.
+    """
+    symptoms = [suspect.key[0] for report in reports.values() for suspect in report.suspects]
+    several_are_silent = symptoms.count(Symptom.UNRESPONSIVE) > 1
+
+    def judged(suspect: Suspect) -> Suspect:
+        if several_are_silent and suspect.key[0] == Symptom.UNRESPONSIVE:
+            return Suspect([Symptom.WAITING, -1, *suspect.key[1:]], suspect.event)
+        return suspect
+
+    return {
+        node_id: min(map(judged, report.suspects), key=lambda suspect: suspect.key)
+        for node_id, report in reports.items()
+        if report.suspects
+    }

@@ -32,10 +32,10 @@ def record_launch(spec: "RunSpec", run: RunDir, world_size: int) -> None:
             storage.check_writable()
             storage.survey(run, DecisionLog.read(run))  # this refuses another run's checkpoints
             _claim(storage, spec, run)
-        provenance.warn_if_changed(run, spec.device)
+        provenance.warn_if_changed(run, spec.device_type)
     else:
         _check_first_launch(spec, storage, run, world_size)
-        environment = provenance.describe(spec.device) | {"folder": str(run.path.resolve())}
+        environment = provenance.describe(spec.device_type) | {"folder": str(run.path.resolve())}
         spec.record_first_launch(run, environment)
         _claim(storage, spec, run)
     for warning in spec.warnings(run, world_size):

@@ -60,15 +60,16 @@ class OptimizerState:
         # These tensors describe the state, and take a checkpoint's values. A run that starts at
         # step 0 never uses them, so its first update is exactly that of a new optimizer.
         self._template = dict(zip(self._parameters, self._state_after_a_step(), strict=True))
+        self._awaiting_state = [name for name, state in self._template.items() if state]
 
     def _state_after_a_step(self) -> list[dict[str, Any]]:
         """Each parameter's state in a copy of the optimizer that has made one step."""
-        trial = copy.deepcopy(self.optimizer)  # it has its own parameters, and none of the hooks
+        stand_ins = {id(p): _zeros_with_gradient(p) for p in _parameters_of(self.optimizer)}
+        trial = copy.deepcopy(self.optimizer, memo=stand_ins)  # it has none of the hooks
         for attribute, value in vars(self.optimizer).items():
-            if attribute != "step":  # a scheduler wraps that one, bound to the original
+            # A scheduler replaces `step` with a wrapper that still points at the original.
+            if attribute != "step":
                 vars(trial).setdefault(attribute, value)
-        for parameter in _parameters_of(trial):
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         try:
             trial.step()
         except (TypeError, NotImplementedError) as error:
@@ -81,16 +82,20 @@ class OptimizerState:
             return self._state_after_a_step()
         return [trial.state.get(parameter, {}) for parameter in _parameters_of(trial)]
 
+    def free_template(self) -> None:
+        """Before an update: make room for the state that the optimizer is about to create."""
+        self._template = {}
+
     def check_state_exists(self) -> None:
         """After a step: refuse if a parameter still has no state, since it could not be saved."""
-        for name, template in self._template.items():
-            if template and not self.optimizer.state.get(self._parameters[name]):
+        for name in self._awaiting_state:
+            if not self.optimizer.state.get(self._parameters[name]):
                 raise InputError(
                     f"{self._name} has no state for {name} after the first step. Call "
                     "optimizer.step() before step.log(), with no zero_grad() just before it, and "
                     "freeze parameters that get no gradient"
                 )
-        self._template = {}
+        self._awaiting_state = []
 
     def state_dict(self) -> dict[str, Any]:
         state = {}
@@ -182,12 +187,14 @@ class StockOptimizers:
         """Check every `step` of any optimizer in this process, while the block runs."""
 
         def before_step(optimizer: optim.Optimizer, *_: Any) -> None:
-            if not any(part.optimizer is optimizer for part in self.parts.values()):
+            part = next((part for part in self.parts.values() if part.optimizer is optimizer), None)
+            if part is None:
                 raise InputError(
                     f"this {type(optimizer).__name__} is not saved, so a restart would reset it. "
                     "Add it to the state that session.restore() is given"
                 )
             order.check(Call.LOG, made="optimizer.step()")
+            part.free_template()
             self._warn_if_gradients_changed()
 
         with register_optimizer_step_pre_hook(before_step):
@@ -212,6 +219,13 @@ class StockOptimizers:
 
 def _parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _zeros_with_gradient(parameter: Tensor) -> nn.Parameter:
+    """A stand-in for a parameter. One tensor of zeros is both its value and its gradient."""
+    zeros = nn.Parameter(torch.zeros_like(parameter), parameter.requires_grad)
+    zeros.grad = zeros.detach() if parameter.requires_grad else None
+    return zeros
 
 
 def _is_fused(optimizer: optim.Optimizer) -> bool:

@@ -80,6 +80,16 @@ def checking_settings(compiled: Callable[..., Any], name: str) -> Callable[..., 
     return call
 
 
+def settle_attention_kernels(gpu: torch.device) -> None:
+    """Make this process's first call of attention, before anything is compiled.
+
+    On an H100, torch changes its order of attention kernels in that call. The order is in the key
+    of the compile cache, so code that was compiled earlier would not be found again.
+    """
+    heads = torch.zeros(1, 1, 8, 8, device=gpu)
+    torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+
 def _settings() -> list[object]:
     hashes = [importlib.import_module(name).get_hash() for name in _CONFIG_MODULES]
     return [*hashes, *_kernel_choices()]

@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,17 @@ _COMPILE_OPTIONS: dict[str, Any] = {
     "coordinate_descent_tuning": False,
     "benchmark_fusion": False,
     "combo_kernels": False,
+    # The static launcher holds the GIL while it waits for room in CUDA's queue. A rank that only
+    # waits for the others would then not answer the watchdog, and would look like a hang's cause.
+    "use_static_cuda_launcher": False,
 }
 
 
 # Choosing the device
+
+
+class NoGpuError(InputError):
+    """This node cannot use a GPU that it needs."""
 
 
 def resolve(device_type: str) -> str:
@@ -60,25 +68,28 @@ def resolve(device_type: str) -> str:
     if device_type == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     if device_type == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"train.device=cuda, but torch sees no GPU: {_why_no_gpu()}")
+        raise NoGpuError(f"torch sees no GPU: {why_no_gpu()}")
     return device_type
 
 
-def unused_gpus_warning(device_type: str) -> str | None:
-    """What to tell the user if `auto` means the CPU on a machine that has GPUs."""
-    if device_type != "auto" or torch.cuda.is_available():
-        return None
-    count = len(list(DEVICE_FILES.glob("nvidia[0-9]*")))
-    if not count:
-        return None
-    return (
-        f"TRAINING ON THE CPU, although this machine has {count} GPU{'s' if count > 1 else ''}: "
-        f"{_why_no_gpu()}. Set train.device=cuda to make this an error, or train.device=cpu if "
-        "you mean it"
-    )
+def installed_gpus() -> int:
+    """How many GPUs this machine has, whether or not torch can use them."""
+    return len(list(DEVICE_FILES.glob("nvidia[0-9]*")))
 
 
-def _why_no_gpu() -> str:
+def breaks_forked_children() -> bool:
+    """Whether this process has called CUDA's driver, so that a forked child could not use a GPU.
+
+    Even `torch.cuda.is_available()` calls the driver. torch says so only in a child, so fork one.
+    """
+    with warnings.catch_warnings(action="ignore"):  # of other threads, which this child never needs
+        child = os.fork()
+    if child == 0:
+        os._exit(torch.cuda._is_in_bad_fork())
+    return os.waitpid(child, 0)[1] != 0
+
+
+def why_no_gpu() -> str:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built without CUDA"
     try:
@@ -94,7 +105,7 @@ def ranks(device_type: str, asked: int | None) -> int:
         return asked or CPU_RANKS
     gpus = torch.cuda.device_count()
     if asked and asked > gpus:
-        raise InputError(f"launch.nproc={asked} needs as many GPUs, and this node has {gpus}")
+        raise NoGpuError(f"launch.nproc={asked} needs as many GPUs, and this node has {gpus}")
     return asked or gpus
 
 
@@ -118,8 +129,12 @@ def claim(device_type: str, local_rank: int) -> torch.device:
     if resolve(device_type) == "cpu":
         cpu.prepare()
         return torch.device("cpu")
+    if local_rank >= torch.cuda.device_count():
+        raise NoGpuError(f"torch no longer sees GPU {local_rank}")
     torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    claimed = torch.device("cuda", local_rank)
+    compile_cache.settle_attention_kernels(claimed)
+    return claimed
 
 
 # What `auto` means on each device. No default may depend on the number of ranks.
@@ -333,6 +348,11 @@ def peak_memory_mb(device: torch.device) -> float:
 
 def processor(device_type: str) -> str:
     return torch.cuda.get_device_name() if resolve(device_type) == "cuda" else cpu.name()
+
+
+def type_of(processor_name: str) -> str:
+    """The device type that `processor` has named. Only a CPU's name ends with a bracket."""
+    return "cpu" if processor_name.endswith(")") else "cuda"
 
 
 def peak_flops(processor_name: str) -> float | None:

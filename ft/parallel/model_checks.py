@@ -65,7 +65,8 @@ class UsageCheck:
     collective aborts, or adds up the gradients of different parameters.
 
     The ordered sum needs every parameter in every pass, since any two micro-batches may share a
-    round on some number of ranks. FSDP's own sum needs only that the ranks of this round agree.
+    round on some number of ranks. FSDP's own sum needs only that every pass leaves out the same
+    ones. Rank 0 sends those of its first pass, and each rank then checks its passes by itself.
     """
 
     def __init__(self, model: nn.Module, needs_all: bool, group: Group) -> None:
@@ -75,6 +76,7 @@ class UsageCheck:
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._with_gradient: set[Tensor] = set()
         self._names_of_gathered: dict[Tensor, str] = {}
+        self._always_unused: set[str] | None = None
         if needs_all:
             for parameter in self._trained.values():
                 parameter.register_post_accumulate_grad_hook(self._with_gradient.add)
@@ -88,7 +90,7 @@ class UsageCheck:
     def checking(self, loss: Tensor) -> Iterator[None]:
         """Put this around the backward pass of `loss`."""
         if not self._needs_all and self._group.size > 1:
-            self._check_that_ranks_agree(loss)
+            self._check_that_passes_agree(loss)
         self._with_gradient.clear()
         yield
         if self._needs_all and len(self._with_gradient) < len(self._trained):
@@ -101,16 +103,17 @@ class UsageCheck:
             if not isinstance(parameter, DTensor):
                 self._names_of_gathered[parameter] = name
 
-    def _check_that_ranks_agree(self, loss: Tensor) -> None:
+    def _check_that_passes_agree(self, loss: Tensor) -> None:
         used = {self._names_of_gathered.get(leaf) for leaf in leaves_of(loss)}
+        unused = [name for name in self._trained if name not in used]
         # This comes before the backward pass, whose first collective would already go wrong.
-        unused_by_rank = self._group.gather([name for name in self._trained if name not in used])
-        for rank, unused in enumerate(unused_by_rank):
-            if disputed := set(unused) ^ set(unused_by_rank[0]):
-                raise InputError(
-                    f"ranks 0 and {rank} disagree on whether {min(disputed)} has a gradient, so "
-                    f"their gradients cannot be added. {_USAGE_ADVICE}"
-                )
+        if self._always_unused is None:
+            self._always_unused = set(self._group.lead(lambda: unused))
+        if disputed := self._always_unused.symmetric_difference(unused):
+            raise InputError(
+                f"the micro-batches disagree on whether {min(disputed)} has a gradient, so their "
+                f"gradients cannot be added. {_USAGE_ADVICE}"
+            )
 
 
 def unused_parameters_message(example: str | None = None) -> str:

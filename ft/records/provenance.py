@@ -73,6 +73,11 @@ def last_launchs_stack(run: RunDir) -> Stack:
     return (launches[-1] if launches else run.environment()).get("stack", {})
 
 
+def device_type(run: RunDir) -> str:
+    """Return `cpu` or `cuda`, for the processor of the run's last launch."""
+    return device.type_of(last_launchs_stack(run).get("device", "()"))
+
+
 def _compare(run: RunDir, before: Stack, now: Stack, nodes: Sequence[str] = ()) -> None:
     changes = [
         f"{name} was {before.get(name)}, is {value}"

@@ -1,10 +1,11 @@
 """The training runs that the GPU tests examine, and the code that runs them side by side.
 
-On a GPU they start at once, in a few queues, so that their compiles overlap. Without a GPU every
-run is tiny, and is made when a test first asks for it.
+At full size they start at once, in a few queues, so that their compiles overlap. Without a GPU, or
+with `--tiny`, every run is tiny, and is made when a test first asks for it.
 """
 
 import contextlib
+import os
 import shutil
 import sys
 import tempfile
@@ -14,7 +15,8 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from support import TRAIN, inject
+from stock_image import make_python
+from support import ROOT, inject
 
 import ft
 from bench.tokens import write_corpus
@@ -22,8 +24,11 @@ from bench.workspace import LoggedJob, environment_with
 from ft.testing.step_gate import StepGate
 
 ON_GPU = torch.cuda.is_available()
-ON_ONE_CARD = [sys.executable, str(Path(__file__).with_name("train_on_one_card.py"))]
-CHAOS = [sys.executable, "-c", "import sys, ftgpt.cli; sys.exit(ftgpt.cli.main())", "chaos"]
+IS_FULL_SIZE = ON_GPU and "GPU_TESTS_TINY" not in os.environ
+# The arguments of Python:
+TRAIN = [str(ROOT / "train.py")]
+ON_ONE_CARD = [str(Path(__file__).with_name("train_on_one_card.py"))]
+CHAOS = ["-c", "import sys, ftgpt.cli; sys.exit(ftgpt.cli.main())", "chaos"]
 
 EVERY_RUN = [
     f"train.device={'cuda' if ON_GPU else 'cpu'}",
@@ -52,7 +57,7 @@ MICRO_BATCHES = 5
 SMALL = [f"train.global_batch={2 * MICRO_BATCHES}", "train.micro_batch=2", "eval.sequences=4"]
 SMALL += ["parallel.min_unit_mb=0", "model.n_head=2"]
 SMALL_VOCABULARY = 257
-if ON_GPU:
+if IS_FULL_SIZE:
     # Heads of 64 and sequences of 256 reach the attention kernels that a real model would use.
     SMALL += ["model.n_layer=2", "model.n_embd=128", "model.block_size=256"]
     # Attention that repeats at a small batch may not repeat at a large one.
@@ -81,19 +86,8 @@ QUEUES = [
 # On the CPU these would repeat another run. Inductor distorts only the timings of GPU kernels.
 SAME_ON_CPU = {"small": "eager", "cold_cache": "distorted_timings"}
 
-# GPU images often lack these packages, so the jobs must run without them.
-NOT_NEEDED = ["datasets", "wandb", "hypothesis", "pyarrow", "s3fs", "matplotlib", "tiktoken"]
-NOT_NEEDED += ["transformers", "huggingface_hub"]
 # Ranks that share a card talk over loopback sockets. INFO puts NCCL's choices in their logs.
 NCCL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "INFO"}
-
-
-def block_imports(folder):
-    """Fill a folder that hides the NOT_NEEDED packages when it is first on PYTHONPATH."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in NOT_NEEDED:
-        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError('{name} is blocked')\n")
-    return folder
 
 
 class Runs:
@@ -115,8 +109,9 @@ class Runs:
         with FileLock(scratch / "set-up.lock"):
             self._small = [*SMALL, *write_corpus(scratch, SMALL_VOCABULARY, 10**6)]
             self._full = [*FULL, *write_corpus(scratch, FULL_VOCABULARY, 10**6)]
-            blocked = block_imports(scratch / "blocked")
-        self._env = environment_with(blocked) | NCCL
+            # On the CPU, the runs also show that they need no package that a GPU image lacks.
+            self._python = sys.executable if ON_GPU else make_python(scratch / "python")
+        self._env = environment_with() | NCCL
         self._env.pop("TRITON_CACHE_DIR", None)  # by default it lies inside Inductor's cache
 
     def start_side_by_side(self):
@@ -135,7 +130,7 @@ class Runs:
     def __getitem__(self, name):
         if self._futures:
             return self._futures[name].result()
-        return self._make_once(SAME_ON_CPU.get(name, name))
+        return self._make_once(name if ON_GPU else SAME_ON_CPU.get(name, name))
 
     def output(self, name):
         """What the job of a finished run printed."""
@@ -280,7 +275,7 @@ class Runs:
         assert not self._is_out_of_time(), "the time was up before it could start"
         # A real tmpfs, because the GPU driver must be able to pin the snapshots' pages there.
         with tempfile.TemporaryDirectory(prefix="gpu-tests-", dir="/dev/shm") as ram:
-            command = [*command, f"run.dir={folder}", f"checkpoint.memory_dir={ram}"]
+            command = [self._python, *command, f"run.dir={folder}", f"checkpoint.memory_dir={ram}"]
             env = self._env | (env or {})
             with LoggedJob(command, folder, folder.with_suffix(log), 500, env) as job:
                 yield job

@@ -23,6 +23,7 @@ def main():
     deadline = time.time() + JOBS_LIMIT_S
     parser = argparse.ArgumentParser("make test-gpu", description=__doc__, allow_abbrev=False)
     parser.add_argument("--logs", type=Path, help="a new folder; by default, one in runs/")
+    parser.add_argument("--tiny", action="store_true", help="tiny models, and no time limit")
     given, for_pytest = parser.parse_known_args()
     on_cpu = os.environ.get("TEST_DEVICE") == "cpu"
     if not on_cpu and not torch.cuda.is_available():
@@ -38,10 +39,10 @@ def main():
 
     env = os.environ | {
         "GPU_TESTS_LOGS": str(logs),
-        "GPU_TESTS_DEADLINE": str(deadline),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONUNBUFFERED": "1",
     }
+    env |= {"GPU_TESTS_TINY": "1"} if given.tiny else {"GPU_TESTS_DEADLINE": str(deadline)}
     if on_cpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
     # tests/conftest.py needs hypothesis, and pytest's `timeout` setting needs a plugin.

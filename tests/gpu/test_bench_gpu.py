@@ -1,22 +1,34 @@
-"""`make bench-gpu` in its tiny CPU form. Nothing here asserts a speed."""
+"""`make bench-gpu` in its tiny CPU form, and both GPU targets on a stock image. None is timed."""
 
 import subprocess
-import sys
 import threading
 
 import pytest
-from gpu_runs import block_imports
+from stock_image import make_python
+from support import ROOT
 
 from bench import gpu
 from bench.workspace import environment_with
 
 
 @pytest.mark.job
-def test_every_part_runs_without_the_packages_that_gpu_images_lack(tmp_path):
-    env = environment_with(block_imports(tmp_path / "blocked"))
+def test_make_test_gpu_starts_with_only_the_packed_packages(tmp_path):
+    python = make_python(tmp_path / "python")
+    assert subprocess.run([python, "-c", "import datasets"], capture_output=True).returncode
+    command = ["make", "test-gpu", f"GPU_PYTHON={python}", "TEST_DEVICE=cpu"]
+    command.append(f"ARGS=--logs={tmp_path / 'logs'} --collect-only")
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "test_three_ranks_give_the_bytes_of_one" in result.stdout
+
+
+@pytest.mark.job
+def test_every_part_runs_with_only_the_packed_packages(tmp_path):
+    python = make_python(tmp_path / "python")
+    env = environment_with()
     env["TORCH_COMPILE_DISABLE"] = "1"  # five compiles would take minutes
     logs = tmp_path / "logs"
-    command = [sys.executable, "-m", "bench.gpu", "train.device=cpu", f"--logs={logs}"]
+    command = [python, "-m", "bench.gpu", "train.device=cpu", f"--logs={logs}"]
     result = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, [file.read_text() for file in logs.glob("*-error.log")]
 

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from gpu_runs import CHAOS_KINDS, FAULT_STEP, ON_GPU, Runs
+from gpu_runs import CHAOS_KINDS, FAULT_STEP, IS_FULL_SIZE, ON_GPU, Runs
 from support import field
 
 from ft.harness import first_difference
@@ -30,7 +30,7 @@ def runs(tmp_path_factory):
     deadline = float(os.environ.get("GPU_TESTS_DEADLINE", "inf"))
 
     runs = Runs(logs, scratch, deadline)
-    if ON_GPU:
+    if IS_FULL_SIZE:
         runs.start_side_by_side()
     yield runs
     runs.close()

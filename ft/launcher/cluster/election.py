@@ -34,7 +34,7 @@ from ft.records.run_dir import RunDir
 
 # Raise this when the keys in `rounds` or their values change. Launchers that differ in it would not
 # understand each other, so it is compared like a setting.
-_PROTOCOL = {"the launcher's protocol version": 5}
+_PROTOCOL = {"the launcher's protocol version": 6}
 ABANDONED = "abandoned"
 _TRIES_OF_OLD_LOCK = 10
 

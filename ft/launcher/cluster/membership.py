@@ -302,8 +302,9 @@ class Cluster:
                     raise LaunchEnded.stopped()
         # There will be no plan to log a failure on this node, so we log it ourselves.
         report = report or make_report()
-        if report.suspect_event and report.suspect_key[0] == Symptom.FAILED:
-            self._run.log_event(**report.suspect_event)
+        for key, event in report.suspects:
+            if key[0] == Symptom.FAILED:
+                self._run.log_event(**event)
         raise self._timed_out(self._store_error)
 
     def _announce_end(self) -> None:
@@ -324,7 +325,8 @@ class Cluster:
         report.small_packets_only = [
             node for node, answer in answers.items() if answer == network.Answer.SMALL_PACKETS_ONLY
         ]
-        if _is_takeover(report.suspect_event) and self._takeovers.left() <= 0:
+        was_taken_over = any(_is_takeover(suspect.event) for suspect in report.suspects)
+        if was_taken_over and self._takeovers.left() <= 0:
             report.status = Exit.BAD_INPUT
             report.refusal = (
                 f"two groups of nodes are training in {self._run.path}, and keep taking it from "
@@ -412,6 +414,6 @@ class Cluster:
         )
 
 
-def _is_takeover(event: dict[str, Any] | None) -> bool:
+def _is_takeover(event: dict[str, Any]) -> bool:
     """Whether a rank has failed because another group has claimed the run."""
-    return event is not None and event.get("cause", "").startswith(f"raised {Superseded.__name__}")
+    return event.get("cause", "").startswith(f"raised {Superseded.__name__}")

@@ -23,10 +23,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
-import torch
 
 from ft import streams
 from ft.launcher import stop
+from ft.parallel import device
 
 # torch imports the last two only when it makes an optimizer, or turns on deterministic kernels.
 # Each new worker would then have to import them.
@@ -37,11 +37,12 @@ _EXIT_TIMEOUT_S = 2
 # multiprocessing's record of its server: the address, the process id, and the pipe that keeps it
 # alive. These fields are private. By setting them, we make multiprocessing use our server.
 _server: Any = forkserver._forkserver
+_script_calls_cuda = False  # as it is imported, so that no fork server may import it
 
 
 def preload(modules: Sequence[str]) -> None:
     """Name more modules to import, for a fork server that starts as a new interpreter."""
-    multiprocessing.set_forkserver_preload([*PRELOAD, *modules])
+    multiprocessing.set_forkserver_preload([*PRELOAD, *(() if _script_calls_cuda else modules)])
 
 
 def run_as_module(script: str) -> Any:
@@ -59,14 +60,19 @@ def run_as_module(script: str) -> Any:
 def fork_now() -> None:
     """Start the fork server as a copy of this process, which saves importing torch a second time.
 
-    Call this after the script has defined its functions. Call it before you take a lock or ask
-    about GPUs, because the workers would inherit either.
+    Call this after the script has defined its functions. Call it before you take a lock, because
+    the workers would inherit it.
 
-    It does nothing if a fork server is running, or if forking is unsafe: when this process has
-    other threads, or has initialised CUDA. The launcher then starts a new interpreter instead.
+    Forking is unsafe if this process has other threads, or has called CUDA. The launcher then
+    starts a new interpreter as the server, and each worker imports the script by itself.
     """
+    global _script_calls_cuda
     streams.open_closed_ones()
-    if _server._forkserver_pid or threading.active_count() > 1 or torch.cuda.is_initialized():
+    if _server._forkserver_pid:
+        return
+    _script_calls_cuda = device.breaks_forked_children()
+    preload([])
+    if _script_calls_cuda or threading.active_count() > 1:
         return
     resource_tracker.ensure_running()  # before we block the signals: starting it unblocks them
     with socket.socket(socket.AF_UNIX) as listener, stop.signals_blocked():

@@ -16,14 +16,23 @@ ADVICE = (
     "or use more ranks. Snapshots take RAM too, which checkpoint.memory_every=0 frees"
 )
 _SAMPLE_EVERY_S = 10  # a large process can take this long to be gone after the kernel has killed it
+# Only torch's GPU allocator has an error type of its own. The others raise a RuntimeError.
+_FAILED_ALLOCATIONS = (
+    "DefaultCPUAllocator:",
+    "out of memory",  # CUDA's own words, which a new context, Triton and NCCL all pass on
+    "Failed to CUDA calloc",  # NCCL
+    "_ALLOC_FAILED",  # cuBLAS and cuDNN
+    "_ALLOCATION_FAILED",  # cuDNN 9
+)
 
 
 def caused(error: Exception) -> bool:
     """Whether `error` means that an allocation failed."""
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, RuntimeError) and "DefaultCPUAllocator:" in str(error)
+    return isinstance(error, RuntimeError) and any(
+        words in str(error) for words in _FAILED_ALLOCATIONS
+    )
 
 
 class RecentOomKills:

@@ -22,6 +22,7 @@ from ft.errors import Exit, Fatal
 from ft.launcher.local import out_of_memory
 from ft.launcher.local.child import send
 from ft.launcher.outage import FolderCheck
+from ft.parallel.device import NoGpuError
 from ft.records import backlog, jsonl, landmark
 from ft.watchdog import heartbeat
 from ft.watchdog.hang_dump import HangDump
@@ -43,6 +44,7 @@ class WorkerResult:
     outage: str | None = None  # why the run folder could not be used, when the error came
     # With this, both `error` and `refusal` are set. The launcher decides which of them holds.
     out_of_memory: bool = False
+    lost_gpu: bool = False  # so this node cannot go on, but the others can
 
     @property
     def returned(self) -> bool:
@@ -119,6 +121,8 @@ def _run(work: Callable[..., int], args: Sequence[Any], folder: FolderCheck) -> 
         if problem := folder.problem(error):
             traceback.print_exc()
             return WorkerResult(error=f"could not use run.dir ({problem})", outage=problem)
+        if isinstance(error, NoGpuError):
+            return WorkerResult(error=f"has lost its GPU ({error})", lost_gpu=True)
         if isinstance(error, Fatal):
             return WorkerResult(status=error.status, refusal=str(error))
         traceback.print_exc()

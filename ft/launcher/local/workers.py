@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ft.launcher import stop
-from ft.launcher.attribution import Symptom
+from ft.launcher.attribution import Suspect, Symptom
 from ft.launcher.local import out_of_memory
 from ft.launcher.local.child import Child, send
 from ft.launcher.local.worker import DUMP_AND_EXIT_SIGNAL, WorkerResult, main, out_of_memory_result
@@ -69,6 +69,23 @@ class _Worker:
         is_waiting = self.hang_dump.waiting_in or self.result
         symptom = Symptom.WAITING if is_waiting else Symptom.NOT_WAITING
         return [symptom, self.hang_dump.entered, self.heartbeat.counter()]
+
+    def event(self, symptom: Symptom, stalled_save: Stall | None, seconds: float) -> dict[str, Any]:
+        """What to log if this worker is blamed. `seconds` is how long the longest stall lasted."""
+        event = {"event": "failure", "rank": self.rank, "pid": self.child.pid, "log": str(self.log)}
+        if self.result and self.result.out_of_memory:
+            return event | {"cause": self.result.error, "out_of_memory": True}
+        if self.dead:
+            return event | {"cause": self.child.how_it_died()}
+        if self.result and self.result.error:
+            return event | {"cause": self.result.error}
+        phase = self.heartbeat.phase()
+        if stalled_save and symptom == Symptom.STUCK_SAVE:
+            phase = stalled_save.phase
+        step = self.heartbeat.step
+        event |= {"event": "hang", "phase": phase, "step": step, "seconds": round(seconds, 1)}
+        event["cause"] = f"{_HOW_IT_HUNG.get(symptom, 'hung')} at step {step} (phase: {phase})"
+        return event
 
 
 class LocalWorkers:
@@ -141,6 +158,10 @@ class LocalWorkers:
     def has_miscalculated(self) -> bool:
         return any(worker.heartbeat.miscalculated for worker in self._workers)
 
+    def lost_gpu(self) -> str | None:
+        """The error of a worker that has found its GPU gone, if there is one."""
+        return next((result.error for result in self.results() if result.lost_gpu), None)
+
     def results(self) -> list[WorkerResult]:
         """The results that have been received so far."""
         return [worker.result for worker in self._workers if worker.result]
@@ -193,8 +214,8 @@ class LocalWorkers:
             message = f"the kernel killed rank {worker.rank} for memory"
             worker.result = out_of_memory_result("was killed by the kernel for memory", message)
 
-    def find_suspect(self, stalls: Sequence[Stall]) -> tuple[list[int], dict[str, Any]]:
-        """Find the worker that is most likely at fault. Returns its key, and the event to log.
+    def find_suspects(self, stalls: Sequence[Stall]) -> list[Suspect]:
+        """Find the worker that is most likely at fault, and the next ones while that one is silent.
 
         The first rank to time out or to get an error from a collective is seldom the cause. So
         unless some worker has clearly failed, we ask each one what it is doing.
@@ -205,30 +226,19 @@ class LocalWorkers:
         for stall in stalls:
             if stall.in_background:
                 stalled_saves.setdefault(stall.rank, stall)
+        seconds = max((stall.seconds for stall in stalls), default=0)
         keys = {
             worker.rank: worker.suspect_key(stalled_saves.get(worker.rank))
             for worker in self._workers
         }
-        suspect = min(self._workers, key=lambda worker: keys[worker.rank])
-        rank = suspect.rank
-        symptom = Symptom(keys[rank][0])
-
-        event = {"event": "failure", "rank": rank, "pid": suspect.child.pid}
-        event["log"] = str(suspect.log)
-        if suspect.result and suspect.result.out_of_memory:
-            event |= {"cause": suspect.result.error, "out_of_memory": True}
-        elif suspect.dead:
-            event["cause"] = suspect.child.how_it_died()
-        elif suspect.result and suspect.result.error:
-            event["cause"] = suspect.result.error
-        else:
-            in_save = symptom == Symptom.STUCK_SAVE
-            phase = stalled_saves[rank].phase if in_save else suspect.heartbeat.phase()
-            step = suspect.heartbeat.step
-            event |= {"event": "hang", "phase": phase, "step": step}
-            event["cause"] = f"{_HOW_IT_HUNG.get(symptom, 'hung')} at step {step} (phase: {phase})"
-            event["seconds"] = round(max((stall.seconds for stall in stalls), default=0), 1)
-        return keys[rank], event
+        suspects = []
+        for worker in sorted(self._workers, key=lambda worker: keys[worker.rank]):
+            symptom = Symptom(keys[worker.rank][0])
+            event = worker.event(symptom, stalled_saves.get(worker.rank), seconds)
+            suspects.append(Suspect(keys[worker.rank], event))
+            if symptom != Symptom.UNRESPONSIVE:
+                break
+        return suspects
 
     def _request_hang_dumps(self) -> None:
         for worker in self._workers:

@@ -53,7 +53,7 @@ def attribute(
 def suspects(rank, *key, cause="hung", stalled=True):
     """The fields of a report that names this rank as its suspect."""
     event = {"event": "hang", "rank": rank, "cause": cause}
-    return {"suspect_key": list(key), "suspect_event": event, "stalled": stalled}
+    return {"suspects": [(list(key), event)], "stalled": stalled}
 
 
 def named(plan):
@@ -75,6 +75,32 @@ def test_the_rank_that_others_wait_for_is_named_on_whichever_node(culprit):
     reports = {"a": suspects(0, *waits), "b": suspects(3, *culprit), "c": suspects(4, *waits)}
     plan, invited = attribute("abc", 1, 3, **reports)
     assert (named(plan), invited) == ([3], "abc")
+
+
+def silent(*ranks, then=None):
+    """The fields of a report with ranks that do not answer, and perhaps one that does."""
+    found = [suspects(rank, Symptom.UNRESPONSIVE, 9) for rank in ranks] + [then] * bool(then)
+    return {"suspects": [fields["suspects"][0] for fields in found], "stalled": True}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "rank", "blamed"),
+    [
+        (silent(0, 1), suspects(3, Symptom.NOT_WAITING, 7), 3, ["b"]),
+        (silent(0), silent(2, then=suspects(3, Symptom.NOT_WAITING, 7)), 3, ["b"]),
+        (silent(0, 1), silent(2, 3), 0, []),
+        (suspects(0, Symptom.WAITING, 7), silent(2, 3), 2, []),
+    ],
+)
+def test_several_silent_ranks_count_as_waiting(a, b, rank, blamed):
+    plan, _ = attribute("ab", 1, 2, a=a, b=b)
+    assert (named(plan), plan.blamed) == ([rank], blamed)
+
+
+def test_a_node_without_its_gpu_is_not_invited_even_to_make_up_the_minimum():
+    b = {**suspects(2, Symptom.FAILED), "lost_gpu": True}
+    plan, invited = attribute("ab", 2, 2, b=b)
+    assert (plan.status, named(plan), invited) == (None, [2], "a")
 
 
 def test_nobody_is_blamed_for_a_few_missed_pings():

@@ -36,7 +36,7 @@ class Job:
 
     def hang(self, after_s=60, symptom=Symptom.WAITING):
         event = {"event": "hang", "rank": 0, "cause": "hung"}
-        self.end_group(after_s, suspect_key=[symptom, 7], suspect_event=event, stalled=True)
+        self.end_group(after_s, suspects=[([symptom, 7], event)], stalled=True)
 
     def hangs_until_without(self, node, **options):
         hangs = 0

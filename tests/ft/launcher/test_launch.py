@@ -1,6 +1,5 @@
 """`ft.launch` and `fork_now`, as a user's own script calls them."""
 
-import os
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from ft import harness
-from ft.launcher.local import fork_server
+from ft.parallel import device
 
 SCRIPT = """
 import sys
@@ -80,9 +79,6 @@ def test_a_progress_bar_in_a_worker_leaks_no_semaphore(tmp_path):
     assert "leaked" not in done.stderr
 
 
-def test_fork_now_does_nothing_once_cuda_is_initialised(monkeypatch):
-    monkeypatch.setattr(fork_server.forkserver._forkserver, "_forkserver_pid", None)
-    monkeypatch.setattr(fork_server.threading, "active_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(os, "fork", lambda: pytest.fail("it forked"))
-    fork_server.fork_now()
+def test_the_probe_for_cuda_which_stands_on_a_private_call_of_torch():
+    assert isinstance(torch.cuda._is_in_bad_fork(), bool)
+    assert torch.backends.cuda.is_built() or not device.breaks_forked_children()

@@ -58,6 +58,22 @@ def test_a_later_step_that_never_fits_ends_with_the_advice_too(run, tmp_path, mo
     assert f"rank 0 {second}. Lower train.micro_batch" in outcome.output
 
 
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'", True),
+        ("NCCL error: unhandled cuda error\nLast error:\nFailed to CUDA calloc 1024 bytes", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_a_failed_allocation_is_recognised_outside_torchs_allocator(message, expected):
+    assert out_of_memory.caused(RuntimeError(message)) == expected
+
+
 def test_steps_under_older_settings_say_nothing_of_what_fits(tmp_path):
     run = RunDir(tmp_path)
     assert not Progress(run, 8, lambda: None).has_made_a_step()

@@ -1,11 +1,13 @@
 """Optimizers from `torch.optim`, in a session."""
 
+import gc
 from functools import partial
 
 import pytest
 import torch
 from support import field
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ft
 from ft import harness
@@ -126,6 +128,37 @@ def test_a_new_value_for_the_constructor_takes_effect_or_gets_a_warning(run_loop
     assert [(row["plain"], row["scheduled"]) for row in rows] == [(0.5, 0.5), (0.01, 0.25)]
     (warning,) = field(outcome.run, "warning", "message")
     assert "scheduled was built with a new lr, but keeps the checkpoint's 0.25" in warning
+
+
+def measure_the_first_update(session):
+    """Log the bytes of all tensors for each parameter, after the trial step and the first one."""
+
+    def log_bytes(*_):
+        tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor]
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        # Those that cannot be resized lie in the buffer for snapshots.
+        sizes = {own.data_ptr(): own.nbytes() for own in storages if own.resizable()}
+        session.run.log_event("held", per_parameter=round(sum(sizes.values()) / 512**2))
+
+    model = nn.Linear(512, 512, bias=False)
+    session.shard(model)
+    optimizer = optim.AdamW(model.parameters())
+    register_optimizer_step_post_hook(log_bytes)
+    session.restore({"model": model, "optim": optimizer})
+    for step in session.steps(1):
+        for _ in step.micro_batches(1):
+            step.backward(model(torch.ones(512)).sum())
+        step.synchronize()
+        optimizer.step()
+        step.log()
+        session.checkpoint()
+    return session.finish()
+
+
+def test_adamw_never_holds_more_than_16_bytes_a_parameter(run_loop):
+    unsaved = ft.CheckpointConfig(every=0, memory_every=0)
+    run = run_loop(measure_the_first_update, ranks=1, checkpoint=unsaved).run
+    assert field(run, "held", "per_parameter") == [16, 16]
 
 
 def make_the_optimizer_too_early(session):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from ft import InputError, ParallelConfig
 from ft.parallel import device, foreach
@@ -42,6 +43,30 @@ def test_defaults_without(monkeypatch):
     assert device.peak_flops(device.processor("auto")) is None
     with pytest.raises(InputError, match="no GPU"):
         device.ranks("cuda", None)
+
+
+def test_a_gpu_has_called_attention_before_anything_is_compiled(eight_gpus, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch, "zeros", lambda *shape, device: device)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *heads: calls.append(heads))
+    assert device.claim("cuda", 0) == GPU
+    assert calls == [(GPU, GPU, GPU)]
+    with pytest.raises(device.NoGpuError, match="no longer sees GPU 8"):
+        device.claim("cuda", 8)
+
+
+def test_compiled_kernels_are_launched_without_the_gil(monkeypatch):
+    seen = []
+
+    def compile_fx(graph, inputs, config_patches, **_):
+        seen.append(config_patches["use_static_cuda_launcher"])
+        return graph
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    device.compile_repeatably(lambda x: x + 1)(torch.ones(2))
+    assert seen == [False]
 
 
 def test_the_copier_which_stands_on_a_private_call_of_torch():

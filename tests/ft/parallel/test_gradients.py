@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import on_ranks, resume
 from torch import nn
 
@@ -207,6 +208,23 @@ def test_native_reduction_refuses_ranks_that_use_different_parameters(make):
 
 def test_native_reduction_takes_a_parameter_that_no_rank_uses():
     assert on_ranks(2, one_step, WithIdleExpert, "native") == [3, 3]
+
+
+def collectives_of_a_later_step(group):
+    """Count the small collectives, which FSDP's all-gathers and reduce-scatters are not."""
+    model, gradients = sharded(WithIdleExpert, group, reduce="native")
+    calls = []
+    for step in range(2):
+        for number in gradients.micro_batches(COUNT):
+            gradients.add(loss_of(model, step, number))
+        for name in "all_reduce", "all_gather", "broadcast":
+            real = getattr(dist, name)
+            setattr(dist, name, lambda *a, real=real, **k: calls.append(1) or real(*a, **k))
+    return len(calls)
+
+
+def test_native_reduction_makes_no_collective_of_its_own_in_a_micro_batch():
+    assert on_ranks(2, collectives_of_a_later_step) == [0, 0]
 
 
 class FollowsTheAdvice(WithExperts):
