@@ -3,14 +3,19 @@
 import json
 import lzma
 import shutil
+import subprocess
+import sys
+import tarfile
 from pathlib import Path
 
+import frozen_runs
 import pytest
 import xxhash
 from support import ROOT, call_train, field
 
 import data
 import ft
+from bench.workspace import environment_with
 from configs import keys
 from data.reading import Reading
 from ft import harness
@@ -146,6 +151,26 @@ def test_a_new_run_takes_a_corpus_of_the_release_only_if_it_was_read_rightly(tmp
         old = shutil.copytree(prepared, folder_of_the_release(config))
         assert data.prepare(config, reading=Reading(version=1)).folder == old
         assert (data.prepare(config).folder == old) == is_taken
+
+
+@pytest.mark.parametrize("release", ["28b4a7b", "3da6c19"])
+def test_half_done_runs_end_with_the_bytes_that_their_release_gave(tmp_path, release):
+    """With another torch or other kernels the bits must differ, and only the losses can agree."""
+    with tarfile.open(ROOT / f"tests/fixtures/half-done-{release}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    command = [sys.executable, frozen_runs.__file__]
+    env = environment_with() | frozen_runs.PORTABLE
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    ended = json.loads((tmp_path / "ended.json").read_text())
+    for name, run in expected["runs"].items():
+        assert ended["runs"][name]["restored"] == run["restored"], name
+        assert ended["runs"][name]["losses"] == pytest.approx(run["losses"], rel=1e-5), name
+    if ended["arithmetic"] != expected["arithmetic"]:
+        pytest.skip("the losses agree, but torch rounds differently here, so no digest is compared")
+    assert ended == expected
 
 
 def test_a_reading_of_a_later_version_is_refused():
