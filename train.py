@@ -26,7 +26,8 @@ def build_model(session: ft.Session | ft.Standby, cfg: Config, corpus: corpora.D
     with torch.device("meta"):  # with no memory yet, so that no rank holds the whole model
         model = cfg.model.build(corpus.vocab_size)
     if cfg.model.document_mask:
-        model.set_end_of_text(corpus.tokenizer().end_of_text)
+        tokenizer = corpus.tokenizer()
+        model.set_end_of_text(tokenizer.end_of_text, tokenizer.begin_of_text)
     if cfg.parallel.fuses_loss(session.group.device):
         model.fuse_loss(device.compile_repeatably)
 
@@ -153,7 +154,7 @@ def warm_up(standby: ft.Standby, cfg: Config, corpus: corpora.Data) -> None:
 
 def main() -> int:
     def start() -> int:
-        return command_line.run(lambda cfg: startup.start(cfg, train))
+        return command_line.run(lambda request: startup.start(request, train))
 
     if launcher.torchrun_rank() is not None:
         launcher.exit_at_once(start)

@@ -37,4 +37,4 @@ def score(cfg: Config) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(command_line.run(score))
+    sys.exit(command_line.run(lambda request: score(request.config)))

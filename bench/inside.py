@@ -25,9 +25,9 @@ def main(measure: Measure, launches: int = 1) -> int:
     Each launch has new ranks, and resumes from the launch before.
     """
 
-    def launch_all(cfg: Config) -> int:
+    def launch_all(request: command_line.Request) -> int:
         for _ in range(launches):
-            if status := entry.start(_MeasuredRun(cfg, measure)):
+            if status := entry.start(_MeasuredRun(request, measure)):
                 return status
         return ft.Exit.FINISHED
 
@@ -63,8 +63,8 @@ def report(session: ft.Session, what: str, value: float) -> None:
 class _MeasuredRun(startup.GptRunSpec):
     _rank: Rank  # set by `open_session`
 
-    def __init__(self, cfg: Config, measure: Measure) -> None:
-        super().__init__(cfg, train.train)
+    def __init__(self, request: command_line.Request, measure: Measure) -> None:
+        super().__init__(request, train.train)
         self._measure = measure
 
     def is_finished(self, run: ft.RunDir) -> bool:

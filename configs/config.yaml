@@ -16,7 +16,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: runs
+    dir: .
     subdir: .
   output_subdir: null
   help:

@@ -34,9 +34,9 @@ _OPERATIONAL = {
     "run": "dir",
     # These only say where the tokens come from. The tokens themselves are fixed, by a fingerprint.
     "data": "source path format url sha256 subset split field tokenizer max_tokens cache_dir "
-    "revision skip_bad_records parse_special_tokens",
+    "revision skip_bad_records parse_special_tokens columns",
     "data.mix.NAME": "source path format url sha256 subset split field max_tokens "
-    "revision skip_bad_records parse_special_tokens",
+    "revision skip_bad_records parse_special_tokens columns",
     # Another device is treated like another processor: the run goes on, with a warning.
     "train": "device profile",
     "eval": "every sequences sample_tokens",
@@ -53,7 +53,12 @@ _OPERATIONAL = {
 }
 
 # How runs behaved before a key existed, where that is not the key's default.
-_OLD_BEHAVIOUR = {"parallel.loss": "plain", "audit.strict": False, "launch.standby": False}
+_OLD_BEHAVIOUR = {
+    "parallel.loss": "plain",
+    "model.mask_shows_bos": False,
+    "audit.strict": False,
+    "launch.standby": False,
+}
 
 
 def kind_of(key: str) -> Kind:

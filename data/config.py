@@ -36,6 +36,7 @@ class SourceConfig:
     revision: str | None = None
     skip_bad_records: bool = False
     parse_special_tokens: bool = False
+    columns: list[str] | None = None
 
 
 @dataclass
@@ -55,7 +56,8 @@ class DataConfig:
             Hugging Face dataset), `tokens` (files that are already tokenized) or `mix` (the
             sources in `mix`).
         path: A file, a folder or a glob. For `hub`, it may also be a dataset's name.
-        format: For `text`: `text`, `json`, `csv` or `parquet`; `auto` goes by each file's name.
+        format: For `text`: `text`, `json`, `csv`, `tsv` or `parquet`. `auto` goes by each file's
+            name. In `csv` a cell may be in quotes, and in `tsv` quotes are ordinary characters.
             For `tokens`: `uint16` or `uint32`, the type of the ids in files that have no header.
         url: For `text`: where to download the file from, if there is no `path`.
         sha256: For `text`: the checksum of the file at `url`.
@@ -74,6 +76,7 @@ class DataConfig:
         revision: For `hub`: a branch, a tag or a commit. A run keeps the commit that it first got.
         skip_bad_records: Whether a record with no valid text is counted and left out, or refused.
         parse_special_tokens: Whether text that spells a special token gets that token's id.
+        columns: For tables that have no header: a name for each column.
     """
 
     source: str = "torch"
@@ -95,6 +98,7 @@ class DataConfig:
     revision: str | None = None
     skip_bad_records: bool = False
     parse_special_tokens: bool = False
+    columns: list[str] | None = None
 
     def of_source(self, name: str) -> "DataConfig":
         """Return the settings that a mixture's source would have as a single corpus."""

@@ -25,6 +25,7 @@ HubConfigs = dict[str, dict[str, Any]]  # the keys of a model's JSON files, by t
 END_OF_TEXT = "<|endoftext|>"
 # How tokenizers spell their end-of-text token, in order of preference.
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_ANCHORS = ("\n", "0")
 _USAGE_KEY = "ftgpt"
 _USAGE_FORMAT = 1
 # A special token is hidden under a name with this prefix. U+FDD0 is not a character of any text.
@@ -86,6 +87,14 @@ class HubTokenizer:
         tokenizer = self._inner if parse_special_tokens else self._for_plain_text
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def encode_continuation(self, text: str, parse_special_tokens: bool = False) -> Ids:
+        """Many tokenizers put a space before each input. So put an anchor first, and drop it."""
+        for anchor in _ANCHORS:
+            alone, ids = self.encode([anchor, anchor + text], parse_special_tokens)
+            if np.array_equal(ids[: len(alone)], alone):  # otherwise it has merged with the text
+                return ids[len(alone) :]
+        return self.encode([text], parse_special_tokens)[0]
 
     @functools.cached_property
     def _for_plain_text(self) -> tokenizers.Tokenizer:

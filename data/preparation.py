@@ -93,7 +93,9 @@ def _prepare_text(
     is_pinned_now = False
     if reading.version == 1:
         folder = cache / _cache_key(config, source.identity, version=1)
-    elif earlier := _corpus_of_version_1(config, cache, source, definition):
+    elif reading.version == 2 and (
+        earlier := _corpus_of_version_1(config, cache, source, definition)
+    ):
         folder = earlier
     else:
         if dataset and dataset not in reading.revisions:
@@ -121,8 +123,8 @@ def _corpus_of_version_1(
 ) -> Path | None:
     """Return the folder in which the first release prepared this corpus, if its tokens are right.
 
-    To prepare it again may take hours. An unfinished corpus is resumed too, but not one from the
-    Hub, because that dataset may have changed since.
+    A run of version 2 may have begun on it. An unfinished corpus is resumed too, but not one from
+    the Hub, because that dataset may have changed since.
     """
     try:
         folder = cache / _cache_key(config, source.identity, version=1)
@@ -134,7 +136,7 @@ def _corpus_of_version_1(
 
 
 def _is_still_right(folder: Path, source: Source, definition: str | None) -> bool:
-    """Return whether version 1 has read this text, and tokenized it, as the latest one would."""
+    """Return whether version 1 has read this text, and tokenized it, as version 2 would."""
     if not source.is_as_in_version_1():
         return False
     if definition is None:
@@ -164,8 +166,8 @@ def _prepare_tokens(
 ) -> Path:
     """Index other tools' token files, or copy the ids of saved datasets.
 
-    The cache key is the same in every version of `Reading`. A version changes only the choice of
-    files and the tokenizer, and both are in the key already.
+    For token files, the cache key is the same in every version of `Reading`. A version changes only
+    the choice of files and the tokenizer, and both are in the key already.
     """
     files = token_files.files_at(str(config.path))
     if datasets := token_files.saved_datasets_in(files, reading):
@@ -189,11 +191,11 @@ def _prepare_saved_ids(
         raise CorpusError(f"data.path: the files at {config.path} hold no tokens to train on")
     splits.log_roles(paths, train, held_out)
     datasets = [saved_datasets.identity(path) for path in (*train, *held_out)]
-    folder = cache / _cache_key(config, [datasets, len(held_out)], 2, definition)
+    folder = cache / _cache_key(config, [datasets, len(held_out)], reading.version, definition)
 
     def build(lease: Lease) -> Corpus:
         named = token_corpora.named_tokenizer(config, reading, definition)
-        return token_corpora.copy_saved(folder, config, named, train, held_out, lease)
+        return token_corpora.copy_saved(folder, config, named, train, held_out, reading, lease)
 
     return _built(folder, build)
 

@@ -5,7 +5,7 @@ it gets the same tokens again even from an empty cache, after ftgpt or the Hub h
 
 To correct how something is read, raise `LATEST`, and apply the correction only under a new
 property of `Reading`. The version is in the cache key, so a new run finds no corpus that was
-misread. See `preparation._is_still_right` for the one exception.
+misread.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from typing import Any
 
 from data.config import CorpusError
 
-LATEST = 2
+LATEST = 3
 
 
 @dataclass(frozen=True)
@@ -67,3 +67,18 @@ class Reading:
     def reads_saved_datasets(self) -> bool:
         """Whether a folder from `save_to_disk` is read through `datasets`."""
         return self.version >= 2
+
+    @property
+    def refuses_loss_masks(self) -> bool:
+        """Whether ids that come with labels or a mask for the loss are refused."""
+        return self.version >= 3
+
+    @property
+    def reads_literal_quotes(self) -> bool:
+        """Whether the quotation marks in a table with tabs may be ordinary characters."""
+        return self.version >= 3
+
+    @property
+    def joins_pieces(self) -> bool:
+        """Whether a long document's later pieces lack the space that a tokenizer puts first."""
+        return self.version >= 3

@@ -10,7 +10,7 @@ from data.config import CorpusError, DataConfig
 from data.corpus import INDEX, TOKENIZER, Corpus
 from data.durable import exists_now, write_atomically
 from data.lease import Lease
-from data.readers.saved_datasets import read_ids
+from data.readers.saved_datasets import read_ids, refuse_loss_mask
 from data.readers.token_checks import largest_id
 from data.reading import Reading
 from data.shard import Shard
@@ -61,6 +61,7 @@ def copy_saved(
     named: Tokenizer | None,
     train: Sequence[Path],
     held_out: Sequence[Path],
+    reading: Reading,
     lease: Lease,
 ) -> Corpus:
     """Copy the ids of saved datasets into shards, because Arrow does not keep them in one piece."""
@@ -72,6 +73,9 @@ def copy_saved(
 
         return read
 
+    if reading.refuses_loss_masks:
+        for dataset in (*train, *held_out):
+            refuse_loss_mask(dataset)
     every_id = ((str(dataset), read_ids(dataset)) for dataset in (*train, *held_out))
     tokenizer = _store_tokenizer(folder, config, named, every_id)
     held_out_part = part(held_out) if held_out else None

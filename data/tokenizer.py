@@ -45,6 +45,10 @@ class Tokenizer(Protocol):
         With `parse_special_tokens`, the spelling of a special token gives that token's id.
         """
 
+    def encode_continuation(self, text: str, parse_special_tokens: bool = False) -> Ids:
+        """Return the ids of a text that goes on from an earlier one, in the same document."""
+        return self.encode([text], parse_special_tokens)[0]
+
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of the ids."""
 

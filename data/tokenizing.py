@@ -6,6 +6,7 @@ the batches after those.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -60,6 +61,8 @@ def write_shards(
     parse = config.parse_special_tokens
     tokenizer.encode([], parse)  # what it builds on first use is built once, not in every thread
 
+    encode_batch = functools.partial(_encode, tokenizer, parse, reading.joins_pieces)
+
     def batches_of(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         if parse:
             return _batches(special_text.keep_whole(pieces, tokenizer.special_tokens))
@@ -72,7 +75,7 @@ def write_shards(
             bad = BadRecords(config.skip_bad_records)
             remaining = itertools.islice(_with_beginnings(batches_of(read(bad))), done, None)
             try:
-                yield from _encode_in_order(remaining, tokenizer, parse)
+                yield from _encode_in_order(remaining, encode_batch)
             finally:  # also when the writer stops at `data.max_tokens`
                 _record_skipped(folder, name, bad)
 
@@ -202,7 +205,7 @@ def _with_beginnings(batches: Iterable[list[Piece]]) -> Iterator[tuple[list[Piec
 
 
 def _encode_in_order(
-    batches: Iterable[tuple[list[Piece], bool]], tokenizer: Tokenizer, parse: bool
+    batches: Iterable[tuple[list[Piece], bool]], encode: Callable[[list[Piece], bool], Ids]
 ) -> Iterator[Ids]:
     """Encode the batches in parallel, and yield their ids in the original order."""
     # Threads are enough, because the tokenizers release the GIL. Unlike worker processes, they
@@ -212,30 +215,35 @@ def _encode_in_order(
         # Executor.map would read the whole source into memory first, so we keep a short queue.
         pending: deque[Future[Ids]] = deque()
         for batch, begins_document in batches:
-            pending.append(pool.submit(_encode, batch, begins_document, tokenizer, parse))
+            pending.append(pool.submit(encode, batch, begins_document))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
 
 
-def _encode(batch: list[Piece], begins_document: bool, tokenizer: Tokenizer, parse: bool) -> Ids:
+def _encode(
+    tokenizer: Tokenizer, parse: bool, joins_pieces: bool, batch: list[Piece], begins_document: bool
+) -> Ids:
     """Return the ids of a batch, with any BOS before each document and the end-of-text id after.
 
     With `parse`, a document may spell those tokens itself, and then it does not get them twice.
     """
-    encoded = tokenizer.encode([piece.text for piece in batch], parse)
+    begins = [begins_document, *(piece.ends_document for piece in batch[:-1])]
+    stands_alone = [is_first or not joins_pieces for is_first in begins]
+    texts = [piece.text for piece in itertools.compress(batch, stands_alone)]
+    encoded = iter(tokenizer.encode(texts, parse))
     dtype = token_dtype(tokenizer.vocab_size)
     begin = np.array(tokenizer.begin_of_text, dtype)
     end = np.array([tokenizer.end_of_text], dtype)
     parts: list[Ids] = []
-    for piece, ids in zip(batch, encoded, strict=True):
+    for piece, is_first, is_alone in zip(batch, begins, stands_alone, strict=True):
+        ids = next(encoded) if is_alone else tokenizer.encode_continuation(piece.text, parse)
         has_begin = parse and np.array_equal(ids[: len(begin)], begin)
         has_end = parse and np.array_equal(ids[-1:], end)
-        if tokenizer.begin_of_text and begins_document and not has_begin:
+        if tokenizer.begin_of_text and is_first and not has_begin:
             parts.append(begin)
         parts.append(ids)
         if piece.ends_document and not has_end:
             parts.append(end)
-        begins_document = piece.ends_document
     return np.concatenate(parts, dtype=dtype, casting="unsafe")

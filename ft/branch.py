@@ -8,15 +8,18 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import sys
 import uuid
 from pathlib import Path
 
+from ft.base import credentials
 from ft.checkpoint import CheckpointConfig, Weights
 from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
+from ft.checkpoint.ownership import Owner
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.errors import InputError
-from ft.records import backlog, durable, jsonl, provenance
+from ft.records import backlog, checksums, durable, jsonl, provenance
 from ft.records.decisions import INHERITED, DecisionLog
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
@@ -36,8 +39,12 @@ def create(parent: RunDir, new: RunDir, step: int | None, storage: str | None = 
         raise InputError(f"{new.path} exists; name a new folder for the branch")
     if new.path.resolve().is_relative_to(parent.path.resolve()):
         raise InputError(f"{new.path} is inside {parent.path}, so it could not outlive it")
-    weights = None if step == 0 else Weights.of(parent, step)
+    if step == 0:
+        return _create(parent, new, None, storage)
+    return Weights.use(parent, step, lambda weights: _create(parent, new, weights, storage))
 
+
+def _create(parent: RunDir, new: RunDir, weights: Weights | None, storage: str | None) -> int:
     # The folder gets its name last, so a kill cannot leave a part of a run under that name.
     partial = RunDir(new.path.with_name(f".{new.path.name}.{uuid.uuid4().hex}.partial"))
     try:
@@ -72,27 +79,35 @@ def _fill(
     if storage_dir:
         storage_dir = storage.root  # it is absolute
 
-    # The parent may be training. So read its decisions last, when they include the checkpoint's.
-    manifest = Storage(weights.root).manifest(step) if weights else None
+    # The parent may be training. So copy the shards early, before the parent deletes them, and read
+    # its decisions last, when they include the checkpoint's.
+    manifest = weights.manifest() if weights else None
+    origin = {"step": step, "reached": max(parent.steps(since=sys.maxsize), default=step)}
+    _write_identity(branch, parent, final, origin, storage_dir)
+    if storage_dir:
+        owner = Owner.of(branch, storage)._replace(folder=str(final.path.resolve()))
+        try:
+            storage.set_owner(owner.text(), is_first=True)
+        except FileExistsError:
+            raise InputError(f"{storage.root} is another run's; name another place") from None
+        undo.callback(_clear, storage)
+    files = _copy_shards(manifest, Storage(weights.root), storage) if weights and manifest else []
+
     metrics = parent.steps()
     decisions = DecisionLog.read(parent)
     if manifest and not decisions.is_valid_checkpoint(step, manifest.decisions, parent.path):
         raise InputError(f"{parent.path} has just gone back to before step {step}; try again")
-
-    origin = {"step": step, "reached": max(metrics, default=step)}
-    _write_identity(branch, parent, final, origin, storage_dir)
     _write_decisions(branch, decisions, step)
     rows = (row | {"generation": INHERITED} for number, row in metrics.items() if number <= step)
     lines = [json.dumps(row) + "\n" for row in rows]
     durable.write(branch.metrics_file, "".join(lines).encode())
     branch.log_event("branch", step=step, parent=str(parent.path.resolve()))
-    if storage_dir:
-        storage.claim(branch.environment()["run_id"])
-        undo.callback(_clear, storage)
-    if weights and manifest:
-        _copy_checkpoint(manifest, Storage(weights.root), storage, branch)
+    if manifest:
+        storage.commit(_as_the_branchs(manifest, files, branch))
         place = {"dir": storage_dir} if storage_dir else {}
-        branch.log_event("checkpoint", step=step, tier="disk", **place)
+        branch.log_event(
+            "checkpoint", step=step, tier="disk", milestone=manifest.milestone, **place
+        )
     if branch.events_file in backlog.flush():
         raise OSError(f"cannot write to {branch.events_file}")
 
@@ -123,10 +138,20 @@ def _write_identity(
     branch.create(for_branch(parent.first_config()), environment | {"parent": origin})
 
     if launch := parent.last_launch():
-        branch.record_last_launch(for_branch(launch["config"]), Path(launch["working_directory"]))
-    for file in parent.tokenizer_file, parent.code_file, parent.sources_file:
+        working_directory = Path(launch["working_directory"])
+        config = for_branch(launch["config"])
+        branch.record_last_launch(config, working_directory, launch.get("named"))
+    for file in parent.tokenizer_file, parent.code_file:
         if file.exists():
             durable.write(branch.path / file.name, file.read_bytes())
+    if parent.sources_file.exists():
+        try:
+            sources = checksums.verify(json.loads(parent.sources_file.read_bytes()))
+        except ValueError as error:
+            raise InputError(f"{parent.sources_file} is damaged: {error}") from error
+        # An earlier release has stored the credentials in the sources' URLs.
+        record = checksums.add(credentials.hide(sources))
+        durable.write(branch.sources_file, json.dumps(record, indent=2).encode() + b"\n")
 
 
 def _write_decisions(branch: RunDir, decisions: DecisionLog, step: int) -> None:
@@ -139,18 +164,21 @@ def _write_decisions(branch: RunDir, decisions: DecisionLog, step: int) -> None:
         generation.record(kind="discard", step=first_step, spike=triage["spike"])
 
 
-def _copy_checkpoint(manifest: Manifest, source: Storage, target: Storage, branch: RunDir) -> None:
+def _copy_shards(manifest: Manifest, source: Storage, target: Storage) -> list[ShardFile]:
     """Copy one shard at a time. Each is verified as it is read."""
     files = []
     for rank, file in enumerate(manifest.files):
         content = source.read(manifest.step, file)
         files.append(ShardFile.of(content, rank, INHERITED))
         target.write(manifest.step, files[-1], content)
-    own_manifest = dataclasses.replace(
+    return files
+
+
+def _as_the_branchs(manifest: Manifest, files: list[ShardFile], branch: RunDir) -> Manifest:
+    return dataclasses.replace(
         manifest,
         run_id=branch.environment()["run_id"],
         generation=INHERITED,
         decisions=DecisionLog.read(branch).in_force(manifest.step),
         files=files,
     )
-    target.commit(own_manifest)

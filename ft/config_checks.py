@@ -43,8 +43,8 @@ POSITIVE = Rule("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = Rule("0 or more", lambda value: 0 <= value < math.inf)
 FOLDER = Rule("a folder", lambda value: bool(value) and "://" not in value)
 STORAGE = Rule(
-    "a folder or s3://BUCKET/PATH",
-    lambda value: FOLDER.holds(value) or bool(re.match(r"s3://[^/]", value)),
+    "a folder or s3://BUCKET/PATH, with any keys in AWS's usual variables or files",
+    lambda value: FOLDER.holds(value) or bool(re.match(r"s3://[\w.-]+(/|$)", value)),
 )
 _SECONDS = Rule("above 0 and at most 1e6 seconds", lambda value: 0 < value <= 1e6)
 _STEPS_OR_AUTO = Rule(

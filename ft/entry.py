@@ -22,6 +22,7 @@ import psutil
 import torch
 
 from ft import console, launcher, standby, streams
+from ft.base import credentials
 from ft.checkpoint import CheckpointConfig
 from ft.checkpoint.tiers.memory import Memory
 from ft.errors import Exit, Fatal, InputError
@@ -201,7 +202,7 @@ def status_of(action: Callable[[], int], bad_input: tuple[type[Exception], ...] 
 
 def _report(error: Exception, status: Exit) -> Exit:
     with streams.never_fail_or_block():
-        print(f"error: {error}", file=sys.stderr)
+        print(credentials.hide(f"error: {error}"), file=sys.stderr)
     return status
 
 

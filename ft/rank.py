@@ -1,6 +1,8 @@
 """What a worker keeps from one call of the training function to the next."""
 
 from ft.checkpoint import Checkpoint, find_checkpoint
+from ft.errors import InputError
+from ft.launcher import torchrun_rank
 from ft.launcher.stop import StopRequest
 from ft.parallel import elastic
 from ft.parallel.group import Group
@@ -23,6 +25,7 @@ class Rank:
         self.stop_request = StopRequest(deadline)
         self.group = Group.join(spec.device_type, spec.launch.node, spec.parallel.transport)
         self.run = RunDir(spec.run_dir)
+        self._check_same_folder()
         self.generation = Generation.begin(self.run, self.group)
         self.stacks = provenance.check_ranks(self.run, self.group)
         if code := spec.code():
@@ -32,6 +35,20 @@ class Rank:
         self.first_settings = spec.decision_settings(self.group.lead(self.run.first_config))
         self.wanted_settings = spec.decision_settings(spec.config())
         self._parent = self.group.lead(lambda: self.run.environment().get("parent"))
+
+    def _check_same_folder(self) -> None:
+        """Under torchrun each rank reads the settings itself, so a time stamp may differ."""
+        if torchrun_rank() is None:
+            return
+        self.group.gather(None)  # a barrier: rank 0 has made the run by now
+        is_run = self.run.environment_file.exists()
+        places = self.group.gather((is_run and self.run.environment()["run_id"], self.spec.run_dir))
+        for run_id, folder in places:
+            if run_id != places[0][0] and folder != places[0][1]:
+                raise InputError(
+                    f"run.dir is {places[0][1]} on rank 0, and {folder} on another rank. "
+                    "Give all ranks one folder, with no time stamp that they make themselves"
+                )
 
     def find_checkpoint(self) -> Checkpoint:
         """Agree with the other ranks on the newest valid checkpoint in any tier."""

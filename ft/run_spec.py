@@ -13,11 +13,13 @@ import torch
 import xxhash
 
 from ft import config_checks
+from ft.base import credentials
 from ft.checkpoint import CheckpointConfig
 from ft.errors import Exit, InputError
 from ft.launcher import LaunchConfig
 from ft.parallel.elastic import ElasticConfig
 from ft.parallel.sharding import ParallelConfig
+from ft.records import provenance
 from ft.records.decisions import Settings
 from ft.records.provenance import Code
 from ft.records.run_dir import RunDir
@@ -77,14 +79,14 @@ class RunSpec:
     # What the settings are
 
     def config(self) -> dict[str, Any]:
-        """The content of config.yaml."""
+        """The content of config.yaml. It has no credentials."""
         return {
             "seed": self.seed,
             "run": {"dir": self.run_dir},
             "train": {"device": self.device, "threads": self.threads, "profile": self.profile},
             **{name: asdict(getattr(self, name)) for name in GROUPS},
             "inject": [asdict(fault) for fault in self.inject],
-            "settings": self.settings,
+            "settings": credentials.hide(self.settings),
         }
 
     def decision_settings(self, config: dict[str, Any]) -> Settings:
@@ -103,7 +105,8 @@ class RunSpec:
         common = {k: value for k, value in config.items() if not k.startswith(_MAY_DIFFER_BY_NODE)}
         # A fault is the business of one node, except a bad batch, which is part of the data.
         common["inject"] = [fault for fault in config["inject"] if fault["kind"] == "bad_batch"]
-        return common | {key: config[key] for key in ("launch.nnodes", "launch.endpoint")}
+        common |= {key: config[key] for key in ("launch.nnodes", "launch.endpoint")}
+        return common | provenance.must_be_common(self.code())
 
     def workload(self, processor: str) -> str:
         """A hash of what decides a step's duration. The watchdog learns timeouts for each one."""

@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ft.base import credentials
 from ft.call_order import Call, CallOrder
 from ft.checkpoint import Checkpoint, Checkpointer
 from ft.checkpoint.parts import Parts, parts_of
@@ -86,6 +87,9 @@ class Session:
         self.step = found.step
         self.decision_log = rank.generation.timeline
         self.settings = self.decision_log.settings(rank.first_settings, found.step + 1)
+        for name, value in rank.spec.settings.items():  # the records lack a URL's credentials
+            if credentials.hide(value) == credentials.hide(self.settings[name]):
+                self.settings[name] = value
 
         self._rank = rank
         self._spec = rank.spec

@@ -17,7 +17,7 @@ from ft.testing.chaos import schedule, trial
 from ft.testing.chaos.faults import KINDS
 from ft.testing.chaos.local_cluster import Overrides
 from ft.testing.chaos.settings import TrialSettings, nodes_that_fit
-from ftgpt import command_line, corpora, preflight, replay, resume
+from ftgpt import command_line, composing, corpora, preflight, replay, resume
 
 TRAIN = [sys.executable, train.__file__]
 RESUME = [sys.executable, "-P", "-m", "ftgpt", "resume"]  # -P: import nothing from here
@@ -26,7 +26,7 @@ RESUME = [sys.executable, "-P", "-m", "ftgpt", "resume"]  # -P: import nothing f
 def plan(overrides: Sequence[str], seed: int, count: int, kinds: Sequence[str] = ()) -> trial.Trial:
     """Plan a trial of `train.py` with these Hydra overrides, and prepare its data."""
     repeat = trial.repeat_command(seed, count, kinds, overrides)
-    named = command_line.named_keys(overrides)
+    named = composing.named_keys(overrides)
     if "experiment" not in named:
         overrides = ["experiment=chaos", *overrides]
     cfg = command_line.parse(overrides)

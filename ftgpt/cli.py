@@ -9,6 +9,7 @@ import signal
 import sys
 from types import ModuleType
 
+from ft.base import credentials
 from ft.errors import Exit, Fatal
 
 # Each command's line in the help text.
@@ -54,7 +55,7 @@ def _run(command: ModuleType) -> int:
     try:
         return command.main()
     except (Fatal, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(credentials.hide(f"error: {error}"), file=sys.stderr)
         return error.status if isinstance(error, Fatal) else Exit.GAVE_UP
     except KeyboardInterrupt:
         return Exit.STOPPED

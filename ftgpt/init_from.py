@@ -3,12 +3,11 @@
 The source is `hf:NAME` for a Hugging Face model, or the folder of a run or of a checkpoint. It is
 used at three moments:
 
-1. `adopt` copies a Hugging Face model's shape and tokenizer, or a run's tokenizer, into the config.
+1. `adopt` copies the source's model keys and tokenizer into the config.
 2. `pin` checks the source at the run's first launch, and records exactly which weights it means.
 3. `load` loads those weights on every rank, whenever the run starts from step 0.
 """
 
-from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,49 +17,71 @@ import torch
 import data
 import ft
 import gpt
+from configs import keys
 from configs.schema import Config
-from data.tokenizer import HubTokenizer, stored_tokenizer
+from data.tokenizer import ByteTokenizer, CharTokenizer, NoTokenizer, stored_tokenizer
+from ft.config_checks import STORAGE
 from ft.errors import Stopped
+from ft.records.settings import show
+from ftgpt import composing, run_settings
+from ftgpt.composing import Composed
 from ftgpt.corpora import Data
-from ftgpt.run_kind import require_train_run
 from gpt.hub import HubUnreachableError
 
 HUB_PREFIX = "hf:"
 _NO_CHAT_SETTINGS = (None, None)
 
 
-def adopt(values: dict[str, Any], overridden: Collection[str]) -> None:
-    """Give a config the shape and tokenizer of the model that it starts from, unless it has them.
+def adopt(point: Composed, begun: ft.RunDir | None) -> list[str]:
+    """Give a config the model keys and the tokenizer of the weights that it starts from.
+
+    Keys that the user has set stay. Returns a note of what a new run has taken from another run.
 
     Args:
-        values: The config as nested dicts. It is changed in place.
-        overridden: The keys and groups that the command line names.
+        point: The command's config. Its values are changed in place.
+        begun: The run that the command resumes, if any. Its own record then serves, so a resume
+            needs neither the Hub nor the other run.
     """
+    values = point.values
     source = values["run"]["init_from"]
-    if not source:
-        return
-    run = ft.RunDir(values["run"]["dir"])
+    if not source or (begun and begun.first_config()["run"]["init_from"] != source):
+        return []  # the second is a change of a fixed key, which the launch refuses
+    is_published = source.startswith(HUB_PREFIX)
     data_values = values["data"]
     has_own_tokenizer = data_values["source"] == "tokens" and data.Corpus.is_at(data_values["path"])
-    needs_tokenizer = not has_own_tokenizer and not data_values["tokenizer"]
-    if not source.startswith(HUB_PREFIX):
-        if needs_tokenizer:
-            data_values["tokenizer"] = _tokenizer_of_checkpoint(source, run)
-        return
-    model, tokenizer = _shape_and_tokenizer(source, run)
-    if "model" not in overridden:  # `model=NAME` chooses the whole shape itself
-        defaults = asdict(gpt.ModelConfig())
-        for key, value in values["model"].items():
-            if f"model.{key}" in overridden or value != defaults.get(key):
-                model[key] = value
-        values["model"] = model
-    if needs_tokenizer:
-        data_values["tokenizer"] = tokenizer
-        if not tokenizer and _has_text(data_values) and not run.has_begun():
+    needs_tokenizer = not has_own_tokenizer and "tokenizer" not in point.chosen("data")
+    if begun:
+        model, tokenizer = _recorded_model_and_tokenizer(source, begun)
+    elif is_published:
+        published = gpt.Pretrained(source.removeprefix(HUB_PREFIX))
+        model, tokenizer = asdict(published.config()), published.tokenizer()
+    elif parent := _parent_of(source):
+        model = asdict(run_settings.first(parent).model) | {"mask_shows_bos": True}
+        tokenizer = _tokenizer_of(parent)
+    else:
+        _require_own_model_and_tokenizer(source, point, needs_tokenizer)
+        return []
+
+    before = keys.flatten(values)
+    named = composing.named_keys(point.overrides)
+    chosen = point.chosen("model")
+    if ("model" in named or "arch" in chosen) and values["model"]["arch"] != model["arch"]:
+        raise ft.InputError(
+            f"run.init_from={source} has model.arch={model['arch']}. Leave out the other `model`"
+        )
+    values["model"] = model | {key: values["model"][key] for key in chosen}
+    # `char` would collect another alphabet, whose ids mean other characters to the weights.
+    is_parents_alphabet = data_values["tokenizer"] == "char" and _is_char_tokenizer(tokenizer)
+    if needs_tokenizer or is_parents_alphabet:
+        data_values["tokenizer"] = tokenizer or data_values["tokenizer"]
+        if not data_values["tokenizer"] and _has_text(data_values) and not begun:
             raise ft.InputError(
                 f"run.init_from={source} has no tokenizer. Set data.tokenizer to the one that the "
                 "model was trained with: a Hub name, a folder, a tokenizer.json, or byte"
             )
+    after = keys.flatten(values)
+    taken = [f"{key}={show(value)}" for key, value in after.items() if before.get(key) != value]
+    return [f"from {source}: {' '.join(taken)}"] if taken and not begun else []
 
 
 def _has_text(data_values: dict[str, Any]) -> bool:
@@ -74,43 +95,55 @@ def _has_text(data_values: dict[str, Any]) -> bool:
     )
 
 
-def _tokenizer_of_checkpoint(source: str, run: ft.RunDir) -> str | None:
-    """Return the `data.tokenizer` for weights of a run that has a Hugging Face tokenizer."""
-    if run.has_begun():
-        require_train_run(run)
-        first_config = run.first_config()
-        is_same_source = first_config["run"]["init_from"] == source
-        return first_config["data"]["tokenizer"] if is_same_source else None
+def _parent_of(source: str) -> ft.RunDir | None:
+    """Return the run at `source`, or the run whose folder holds the checkpoint at `source`."""
     folder = Path(source).expanduser()
-    if (folder / "manifest.json").exists():  # it is RUN/checkpoints/step-N
+    if (folder / "manifest.json").exists():
         folder = folder.resolve().parent.parent
-    file = ft.RunDir(folder).tokenizer_file
-    if file.exists() and isinstance(stored_tokenizer(file), HubTokenizer):
-        return str(file.resolve())
-    return None
+    parent = ft.RunDir(folder)
+    return parent if parent.environment_file.exists() else None
 
 
-def _shape_and_tokenizer(source: str, run: ft.RunDir) -> tuple[dict[str, Any], str | None]:
-    """Return the `model` values and the `data.tokenizer` of a Hugging Face model."""
-    if run.has_begun():
-        require_train_run(run)
-        first_config = run.first_config()
-        if first_config["run"]["init_from"] == source:
-            return _recorded_shape_and_tokenizer(source, run, first_config)
-    published = gpt.Pretrained(source.removeprefix(HUB_PREFIX))
-    return asdict(published.config()), published.tokenizer()
+def _tokenizer_of(parent: ft.RunDir) -> str | None:
+    """Return the `data.tokenizer` that gives a run's ids, or None if the run had no tokenizer."""
+    if not parent.tokenizer_file.exists():
+        return None
+    tokenizer = stored_tokenizer(parent.tokenizer_file)
+    if isinstance(tokenizer, NoTokenizer):
+        return None
+    return "byte" if isinstance(tokenizer, ByteTokenizer) else str(parent.tokenizer_file.resolve())
 
 
-def _recorded_shape_and_tokenizer(
-    source: str, run: ft.RunDir, first_config: dict[str, Any]
-) -> tuple[dict[str, Any], str | None]:
-    """Take them from the run's own record, so that a resume needs neither the Hub nor the model."""
-    # Dropout is the user's setting, not a part of the published shape.
-    model = first_config["model"] | {"dropout": gpt.ModelConfig.dropout}
-    tokenizer = first_config["data"]["tokenizer"]
-    is_local_model = run.environment()["init_from"]["revision"] is None
-    uses_models_tokenizer = tokenizer == source.removeprefix(HUB_PREFIX)
-    if is_local_model and uses_models_tokenizer and not Path(tokenizer).expanduser().exists():
+def _is_char_tokenizer(name: str | None) -> bool:
+    is_file = name is not None and Path(name).is_file()
+    return is_file and isinstance(stored_tokenizer(Path(str(name))), CharTokenizer)
+
+
+def _require_own_model_and_tokenizer(source: str, point: Composed, needs_tokenizer: bool) -> None:
+    """A checkpoint alone has only shapes, and many models and tokenizers fit those."""
+    if not STORAGE.holds(source):
+        return  # `validate` says what is wrong
+    try:
+        ft.Weights.at(source)
+    except ft.InputError as error:
+        raise ft.InputError(f"run.init_from: {error}") from error
+    has_model = point.chosen("model") or "model" in composing.named_keys(point.overrides)
+    if not has_model or (needs_tokenizer and _has_text(point.values["data"])):
+        raise ft.InputError(
+            f"run.init_from={source} is outside its run's folder, so nothing says which model and "
+            "tokenizer it has. Give the run's folder, or set that run's model keys and "
+            "data.tokenizer, as in model=tiny data.tokenizer=byte"
+        )
+
+
+def _recorded_model_and_tokenizer(source: str, run: ft.RunDir) -> tuple[dict[str, Any], str | None]:
+    first = run_settings.first(run)
+    # A decision may have changed the dropout since. `keep_unnamed` gives the value in force.
+    model = asdict(first.model) | {"dropout": gpt.ModelConfig.dropout}
+    tokenizer = first.data.tokenizer
+    pinned = run.environment()["init_from"]
+    is_local_model = pinned.get("revision") is None and tokenizer == source.removeprefix(HUB_PREFIX)
+    if is_local_model and not Path(str(tokenizer)).expanduser().exists():
         tokenizer = str(run.tokenizer_file)  # the model's folder is gone, so use the run's copy
     return model, tokenizer
 
@@ -124,7 +157,7 @@ def pin(config: Config, run: ft.RunDir, corpus: Data) -> dict[str, Any]:
     source = str(config.run.init_from)
     if source.startswith(HUB_PREFIX):
         return asdict(_pin_published(source.removeprefix(HUB_PREFIX), config, run, corpus))
-    return asdict(_pin_checkpoint(source, run, corpus))
+    return asdict(_pin_checkpoint(source, config, run, corpus))
 
 
 def _pin_published(name: str, config: Config, run: ft.RunDir, corpus: Data) -> gpt.Pretrained:
@@ -135,40 +168,33 @@ def _pin_published(name: str, config: Config, run: ft.RunDir, corpus: Data) -> g
     # This also downloads the weights. Later, the watchdog could take that for a hang.
     published.check_weights(model)
     if published.tokenizer():
-        _compare_tokenizers(
-            f"{name}@{published.revision}" if published.revision else name, corpus, run
-        )
+        tokenizer = f"{name}@{published.revision}" if published.revision else name
+        _compare_tokenizers(tokenizer, config, corpus, run)
     return published
 
 
-def _compare_tokenizers(name: str, corpus: Data, run: ft.RunDir) -> None:
+def _compare_tokenizers(name: str, config: Config, corpus: Data, run: ft.RunDir) -> None:
     """The run has a tokenizer already, so it can go on even if the model's own cannot be read."""
     try:
         theirs = data.make_tokenizer(name, ())
     except data.CorpusError as error:
         run.warn(f"cannot compare the run's tokenizer with that of run.init_from: {error}")
     else:
-        _warn_if_other_tokens(theirs, name, corpus, run)
+        _check_tokens(theirs, name, config, corpus, run)
 
 
-def _pin_checkpoint(source: str, run: ft.RunDir, corpus: Data) -> ft.Weights:
-    source_run = ft.RunDir(source)
-    is_run_folder = source_run.environment_file.exists()
+def _pin_checkpoint(source: str, config: Config, run: ft.RunDir, corpus: Data) -> ft.Weights:
     try:
-        if is_run_folder:
-            require_train_run(source_run)
         weights = ft.Weights.at(source)
     except ft.InputError as error:
         raise ft.InputError(f"run.init_from: {error}") from error
-    if is_run_folder:
-        reached = source_run.saved_step()
-        if reached > weights.step:
-            run.warn(f"{source} got to step {reached}, but has stored only step {weights.step}")
-    else:
-        source_run = ft.RunDir(Path(weights.root).parent)  # checkpoints are usually inside a run
-    if source_run.tokenizer_file.exists():
-        file = source_run.tokenizer_file
-        _warn_if_other_tokens(stored_tokenizer(file), str(file), corpus, run)
+    parent = _parent_of(source)
+    if parent and parent.path == Path(source).expanduser() and parent.saved_step() > weights.step:
+        reached = parent.saved_step()
+        run.warn(f"{source} got to step {reached}, but has stored only step {weights.step}")
+    if parent and parent.tokenizer_file.exists():
+        file = parent.tokenizer_file
+        _check_tokens(stored_tokenizer(file), str(file), config, corpus, run)
     return weights
 
 
@@ -194,8 +220,8 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
     given = asdict(ours)
     given["vocab_size"] = ours.vocab_size or vocab_size
     needed = asdict(published.config())
-    needed["dropout"] = ours.dropout  # any value fits the weights
-    needed["document_mask"] = ours.document_mask  # the same
+    for key in "dropout", "document_mask", "mask_shows_bos":  # any value fits the weights
+        needed[key] = given[key]
     # A shorter context fits too. It only leaves some positions unused.
     needed["block_size"] = min(ours.block_size, needed["block_size"])
     fixes = [
@@ -210,15 +236,23 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
         )
 
 
-def _warn_if_other_tokens(
-    source_tokenizer: data.Tokenizer, name: str, corpus: Data, run: ft.RunDir
+def _check_tokens(
+    source_tokenizer: data.Tokenizer, name: str, config: Config, corpus: Data, run: ft.RunDir
 ) -> None:
-    """Warn if the run's tokenizer is not that of the weights. `name` is their `data.tokenizer`."""
+    """Refuse other tokens than those of the weights, unless the user has chosen their tokenizer.
+
+    `name` is the `data.tokenizer` of the weights.
+    """
     tokenizer = corpus.tokenizer()
     theirs, ours = source_tokenizer.to_hub(), tokenizer.to_hub()
     if not theirs or not ours:
         return
     if theirs.get_vocab() != ours.get_vocab() or _frame(source_tokenizer) != _frame(tokenizer):
+        if not config.data.tokenizer:  # it is a prepared corpus, which has its own
+            raise ft.InputError(
+                f"run.init_from was trained with other tokens than {config.data.path} has. "
+                f"Prepare the text again, with data.tokenizer={name}"
+            )
         run.warn(
             f"run.init_from was trained with other tokens; to keep them, data.tokenizer={name}"
         )

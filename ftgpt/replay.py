@@ -20,7 +20,8 @@ from ft.parallel import device
 from ft.rank import Rank
 from ft.records import jsonl, provenance
 from ft.records.decisions import DecisionLog
-from ftgpt import command_line, resume
+from ftgpt import resume, run_settings
+from ftgpt.command_line import Request
 from ftgpt.startup import GptRunSpec
 
 
@@ -35,7 +36,7 @@ def check(
 
     The overrides say where the run's data is now, if it has moved.
     """
-    cfg = command_line.stored(run)
+    cfg = run_settings.first(run)
     with tempfile.TemporaryDirectory(prefix="ftgpt-replay-") as folder:
         scratch = ft.RunDir(folder)
         original = Original.copy_to(scratch, run)
@@ -104,7 +105,7 @@ class ReplaySpec(GptRunSpec):
     """Starts from the original run's checkpoint, and follows its decisions without adding any."""
 
     def __init__(self, cfg: Config, original: Original, compared: range) -> None:
-        super().__init__(cfg, train.train)
+        super().__init__(Request(cfg, named=set()), train.train)
         self.original = original
         self.compared = compared
         self._has_started = False

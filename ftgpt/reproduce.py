@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import ft
 import train
 from ft import branch
-from ftgpt import preflight, resume
+from ftgpt import composing, preflight, resume
 from ftgpt.comparison import results
 
 # The original may have run on a cluster, and the copy on this machine, unless overrides say more.
@@ -22,7 +22,7 @@ def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Ex
     """Make the copy, or go on with it. The status is 1 if it does not end as the original did."""
     overrides = [*_OWN_LAUNCH, *overrides]
     preflight.check_fixed_keys(resume.with_overrides(original, overrides), original)
-    if resume.names_a_decision(overrides):
+    if resume.names_a_decision(composing.named_keys(overrides)):
         raise ft.InputError(
             "these overrides change the bits, so the copy would not be the same run. "
             "Leave them out, or use `ftgpt branch`"

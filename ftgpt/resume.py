@@ -1,21 +1,23 @@
 """Goes on with a run from its folder alone. Overrides change only the keys that they name."""
 
-import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import ft
 from configs import Config, keys
 from ft.records.decisions import DecisionLog
-from ftgpt import command_line, corpora, run_settings, source_records, startup
+from ftgpt import composing, corpora, run_settings, startup
+from ftgpt.command_line import Request
+from ftgpt.validate import validate
 
 
 def start(run: ft.RunDir, overrides: Sequence[str], train: startup.Train) -> ft.Exit:
     """Train the run on this node's ranks, until it ends or stops."""
-    in_force = with_overrides(run, ())
-    cfg = config_for(run, overrides) if overrides else in_force
-    return startup.start(cfg, train, startup.Resume(in_force.data, names_a_decision(overrides)))
+    in_force = run_settings.in_force(run)
+    named = composing.named_keys(overrides)
+    request = Request(config_for(run, overrides) if overrides else in_force, named)
+    return startup.start(request, train, startup.Resume(in_force.data, names_a_decision(named)))
 
 
 def config_for(run: ft.RunDir, overrides: Sequence[str]) -> Config:
@@ -32,14 +34,15 @@ def config_of_branch(run: ft.RunDir, step: int, overrides: Sequence[str]) -> Con
     An override that changes the bits builds on the settings of that step. Without one, the branch
     follows the later decisions too.
     """
-    return with_overrides(run, overrides, step if names_a_decision(overrides) else math.inf)
+    changes_the_bits = names_a_decision(composing.named_keys(overrides))
+    return with_overrides(run, overrides, step if changes_the_bits else math.inf)
 
 
-def names_a_decision(overrides: Sequence[str]) -> bool:
-    """Return whether an override sets a key that changes the bits, or a whole source."""
+def names_a_decision(named: Collection[str]) -> bool:
+    """Return whether one of these keys changes the bits, or is a whole source."""
     return any(
         keys.kind_of(key) is keys.Kind.DECISION or re.fullmatch(r"data\.mix(\.[^.]+)?", key)
-        for key in command_line.named_keys(overrides)
+        for key in named
     )
 
 
@@ -48,9 +51,9 @@ def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora
 
     The overrides may only say where the data is now.
     """
-    in_force = with_overrides(run, ())
+    in_force = run_settings.in_force(run)
     cfg = with_overrides(run, overrides) if overrides else in_force
-    for key in command_line.named_keys(overrides):
+    for key in composing.named_keys(overrides):
         is_place = key.startswith("data.") and keys.kind_of(key) is keys.Kind.OPERATIONAL
         if not is_place and key != "data" and not keys.source_of(key):
             raise ft.InputError(f"{key} cannot be set here; only keys such as data.path can")
@@ -62,11 +65,10 @@ def open_data(run: ft.RunDir, overrides: Sequence[str]) -> tuple[Config, corpora
 
 def with_overrides(run: ft.RunDir, overrides: Sequence[str], step: float = math.inf) -> Config:
     """Apply the overrides to the run's settings, as its decisions up to `step` leave them."""
-    first = command_line.stored(run)
-    if source_records.has_mixture(run):
-        for name, record in source_records.read(run).items():
-            first.data.mix[name] = dataclasses.replace(record.settings, weight=None)
     # An override for a dropped source brings back that source's other settings.
-    named_sources = {keys.source_of(key) for key in command_line.named_keys(overrides)}
-    base = run_settings.in_force(run, first, step, named_sources)
-    return command_line.parse_onto(base, overrides) if overrides else base
+    named_sources = {keys.source_of(key) for key in composing.named_keys(overrides)}
+    config = run_settings.in_force(run, step, named_sources)
+    if overrides:
+        config = composing.compose_onto(config, overrides)
+        validate(config)
+    return config

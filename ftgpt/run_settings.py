@@ -1,10 +1,10 @@
-"""The settings that a run folder has in force, and warnings for a launch that would lose some.
+"""The settings that a run folder has in force, and which of them a new command leaves in force.
 
 They come from three files. Fixed keys are in config.yaml. Keys that change the bits are there too,
 as amended by decisions.jsonl. Operational keys are those of the last launch, in last_launch.json.
 """
 
-import contextlib
+import dataclasses
 import math
 import shlex
 from collections.abc import Collection, Iterator
@@ -16,35 +16,67 @@ import yaml
 
 from configs import keys
 from configs.keys import Kind
-from configs.schema import Config
+from configs.schema import Config, defaults_for
 from data import DataConfig, SourceConfig
 from ft import InputError, RunDir
 from ft.checkpoint.tiers.storage import Storage
 from ft.records.decisions import DecisionLog, Settings
+from ftgpt import composing, source_records
+from ftgpt.run_kind import require_train_run
 
 # These belong to one node or to one launch, so a later launch does not inherit them.
 _NOT_INHERITED = ("launch.node", "launch.addr", "inject", "train.profile", "checkpoint.start_over")
-# These often differ between launches, on purpose. A change of the data is refused elsewhere.
-_NOT_WARNED_OF = ("launch.", "run.", "data.", "train.device", "spike.skip", *_NOT_INHERITED)
+# These say where one launch runs, and where it finds its data. `ftgpt train` does not keep them.
+_OF_ONE_COMMAND = (
+    "launch.",
+    "run.",
+    "data.",
+    "train.device",
+    "checkpoint.memory_dir",
+    "spike.skip",
+)
+
+
+def begun_run(folder: str) -> RunDir | None:
+    """Return the run of `ftgpt train` in `folder`, if it has made a step."""
+    run = RunDir(folder)
+    try:
+        return run if run.has_begun() and "model" in run.first_config() else None
+    except (InputError, OSError):
+        return None  # the launch reports what is wrong with the folder
+
+
+def first(run: RunDir) -> Config:
+    """Return the config of a run's first launch."""
+    require_train_run(run)
+    values = run.first_config()
+    try:
+        config = composing.typed(values)
+    except InputError as error:
+        raise InputError(f"{run.config_file}: {error}") from error
+    return keys.replace(config, keys.keys_added_since(values))
 
 
 def decided(run: RunDir, step: float = math.inf) -> Settings:
     """Return the settings that change the bits, as they hold at `step`."""
-    first = keys.stored_values(run.first_config(), Kind.DECISION)
-    return DecisionLog.read(run).settings(first, step)
+    at_first = keys.stored_values(run.first_config(), Kind.DECISION)
+    return DecisionLog.read(run).settings(at_first, step)
 
 
-def in_force(run: RunDir, first: Config, step: float, sources: Collection[str | None]) -> Config:
+def in_force(run: RunDir, step: float = math.inf, sources: Collection[str | None] = ()) -> Config:
     """Return the config that the run has for `step`.
 
     Args:
         run: The run.
-        first: The config of its first launch, with every source that it has ever had.
         step: The step whose decisions count.
         sources: Dropped sources that are to stay in the config.
     """
+    config = first(run)
+    if source_records.has_mixture(run):
+        for name, record in source_records.read(run).items():
+            config.data.mix[name] = dataclasses.replace(record.settings, weight=None)
     operational = _of_last_launch(run)
-    config = keys.replace(first, operational | decided(run, step))
+    config = keys.replace(config, operational | decided(run, step))
 
     # A source that the last launch left out is listed only while it has a weight.
     listed = {*sources, *map(keys.source_of, operational)}
@@ -104,31 +136,71 @@ def _resolve_paths(config: Config, base: Path) -> None:
         config.checkpoint.dir = resolved(config.checkpoint.dir)
 
 
-def warn_of_unnamed_changes(config: Config, run: RunDir, named: Collection[str]) -> Iterator[str]:
-    """Yield a warning if a default or a preset is about to replace a setting that the run has."""
-    now = keys.flatten(asdict(config))
-    before = decided(run)
-    with contextlib.suppress(InputError):  # this launch does not need that file, and replaces it
-        if run.last_launch():
-            operational = _of_last_launch(run).items()
-            before |= {k: value for k, value in operational if not k.startswith(_NOT_WARNED_OF)}
-    # A source that the command leaves out gets the weight 0.
-    after: dict[str, Any] = {key: now.get(key, 0.0) for key in before if key not in named}
-    changed = [key for key in after if after[key] != before[key]]
-    if not changed:
-        return
-    folder = shlex.quote(str(run.path))
-    step = run.saved_step()
-    if "train.steps" in changed and before["train.steps"] <= step:
-        repair = f"save its finished state: ftgpt branch {folder} NEW --step {step}"
-    else:
-        old_values = shlex.join(f"{key}={_as_override(before[key])}" for key in changed)
-        repair = f"put the old values back: ftgpt resume {folder} {old_values}"
-    yield (
-        f"THIS COMMAND CHANGES SETTINGS THAT IT DOES NOT NAME: {keys.changes(before, after)}. The "
-        "new values come from defaults or presets, and the run keeps them from now on. "
-        f"If you did not mean that, stop the run now, and {repair}"
-    )
+def keep_unnamed(config: Config, named: Collection[str], run: RunDir) -> tuple[Config, list[str]]:
+    """Return the config with which `ftgpt train` resumes a run, and a note of what it has kept.
+
+    A key keeps the value that it has in the run, unless the command sets it. A preset sets a key
+    too, so that an edit of an experiment takes effect, but not one that a command has named before.
+    """
+    current = in_force(run)
+    before = keys.flatten(asdict(current))
+    asked = keys.flatten(asdict(config))
+    defaults = keys.flatten(asdict(defaults_for(asdict(config))))
+    added_since = keys.keys_added_since(run.first_config())
+    named_before = named_so_far(run)
+
+    def is_set(key: str) -> bool:
+        is_from_a_preset = asked[key] != defaults.get(key) and key not in added_since
+        return _is_named(key, named) or (is_from_a_preset and not _is_named(key, named_before))
+
+    kept = {
+        key: value
+        for key, value in before.items()
+        if key in asked and asked[key] != value and _is_kept(key, added_since) and not is_set(key)
+    }
+    if config.data.source == current.data.source == "mix":
+        kept |= _left_out_sources(config.data, current.data, named)
+    elif config.data.source != current.data.source:
+        kept.pop("data.phases", None)  # such a launch is refused later, with the true cause
+    shown = [key for key in kept if keys.kind_of(key) is Kind.DECISION or not keys.source_of(key)]
+    settings = shlex.join(f"{key}={_as_override(kept[key])}" for key in shown)
+    note = f"{run.path} keeps {settings}. To change a key, name it on the command line"
+    return keys.replace(config, kept), [note] if kept else []
+
+
+def _is_kept(key: str, added_since: Collection[str]) -> bool:
+    if keys.kind_of(key) is Kind.OPERATIONAL:
+        return not key.startswith((*_OF_ONE_COMMAND, *_NOT_INHERITED))
+    return keys.kind_of(key) is Kind.DECISION or key in added_since
+
+
+def _is_named(key: str, named: Collection[str]) -> bool:
+    """A whole group may be named, as in `data.mix={...}`. But `model=NAME` chooses a preset."""
+    groups = [name for name in named if name not in ("model", "data")]
+    return any(key == name or key.startswith(f"{name}.") for name in groups)
+
+
+def _left_out_sources(asked: DataConfig, current: DataConfig, named: Collection[str]) -> Settings:
+    """Return all keys of the sources that a command neither has nor deletes."""
+    left_out = {
+        name: asdict(source)
+        for name, source in current.mix.items()
+        if name not in asked.mix and not _is_named(f"data.mix.{name}", named)
+    }
+    return keys.flatten({"data": {"mix": left_out}})
+
+
+def named_so_far(run: RunDir) -> set[str]:
+    """Return the keys that the run's commands have named.
+
+    Earlier releases did not record them. Then any key that lacks its default may have been named.
+    """
+    launch = run.last_launch()
+    if launch and "named" in launch:
+        return set(launch["named"])
+    values = keys.flatten(launch["config"] if launch else run.first_config()) | decided(run)
+    defaults = keys.flatten(asdict(defaults_for(run.first_config())))
+    return {key for key, value in values.items() if value != defaults.get(key)}
 
 
 def _as_override(value: Any) -> str:
@@ -156,12 +228,16 @@ def warn_of_weights(config: Config, run: RunDir) -> Iterator[str]:
             f"phase, repeat the earlier ones: {_as_override(had_begun)}"
         )
 
+
+def check_new_weights(config: Config, run: RunDir) -> None:
+    """Refuse a new weight that would have no effect, because a begun phase overrules it."""
+    next_step = run.saved_step() + 1
     old_weights = keys.weights_in(decided(run))
     for phase in config.data.phases:
         for name in phase.weights:
             has_changed = name in old_weights and config.data.mix[name].weight != old_weights[name]
-            if has_changed and phase.step <= next_step:
-                yield (
-                    f"the new data.mix.{name}.weight has no effect, because the phase of step "
+            if has_changed and phase.step < next_step:
+                raise InputError(
+                    f"a new data.mix.{name}.weight would have no effect, because the phase of step "
                     f"{phase.step} sets that weight. Repeat data.phases, with one more phase"
                 )

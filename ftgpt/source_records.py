@@ -13,6 +13,7 @@ from data import DataConfig, SourceConfig
 from data.mixture import Mixture
 from data.reading import Reading
 from ft import InputError, RunDir
+from ft.base import credentials
 from ft.errors import LASTING
 from ft.records import checksums, durable
 
@@ -61,5 +62,6 @@ def write(
         records[name] = SourceRecord(
             corpus.fingerprint, val_fraction, str(corpus.folder), settings, corpus.reading
         )
-    fields = {"sources": {name: asdict(record) for name, record in records.items()}}
+    sources = {name: asdict(record) for name, record in records.items()}
+    fields = {"sources": credentials.hide(sources)}
     durable.write(run.sources_file, json.dumps(checksums.add(fields), indent=2).encode() + b"\n")

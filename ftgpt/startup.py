@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from configs import keys
 from configs.schema import Config
 from data.config import CacheClearedError
 from ft import entry, launcher
+from ft.base import credentials
 from ft.errors import Stopped
 from ft.rank import Rank
 from ft.records.decisions import Settings
 from ft.run_spec import GROUPS, RunSpec
-from ftgpt import command_line, corpora, preflight, run_settings, source_records
+from ftgpt import corpora, preflight, run_settings, source_records
+from ftgpt.command_line import Request
 
 Train = Callable[[ft.Session, Config, corpora.Data], ft.Exit]
 
@@ -30,10 +33,10 @@ class Resume:
     names_a_decision: bool  # whether an override sets a key that changes the bits
 
 
-def start(cfg: Config, train: Train, resume: Resume | None = None) -> ft.Exit:
+def start(request: Request, train: Train, resume: Resume | None = None) -> ft.Exit:
     """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops."""
     launcher.preload([train.__module__])
-    return entry.start(GptRunSpec(cfg, train, resume))
+    return entry.start(GptRunSpec(request, train, resume))
 
 
 class GptRunSpec(RunSpec):
@@ -41,7 +44,8 @@ class GptRunSpec(RunSpec):
 
     corpus: corpora.Data  # set by `prepare`
 
-    def __init__(self, cfg: Config, train: Train, resume: Resume | None = None) -> None:
+    def __init__(self, request: Request, train: Train, resume: Resume | None = None) -> None:
+        cfg = request.config
         super().__init__(
             train=train,
             run_dir=cfg.run.dir,
@@ -54,11 +58,12 @@ class GptRunSpec(RunSpec):
             **{name: getattr(cfg, name) for name in GROUPS},
         )
         self.cfg = cfg
+        self._named = request.named
         self._resume = resume
         self._source_names = set(cfg.data.mix)  # `prepare` adds those that the run had before
 
     def config(self) -> dict[str, Any]:
-        return asdict(self.cfg)
+        return credentials.hide(asdict(self.cfg))
 
     def decision_settings(self, config: dict[str, Any]) -> Settings:
         # A source that a launch does not have, because it came later or was dropped, has weight 0.
@@ -85,6 +90,7 @@ class GptRunSpec(RunSpec):
 
     def check_fixed_settings(self, run: ft.RunDir) -> None:
         preflight.check_fixed_keys(self.cfg, run)
+        run_settings.check_new_weights(self.cfg, run)
 
     def prepare(self, run: ft.RunDir) -> None:
         last_data = self._resume.last_data if self._resume else None
@@ -106,12 +112,10 @@ class GptRunSpec(RunSpec):
     def record_launch(self, run: ft.RunDir) -> None:
         if isinstance(self.corpus, data.Mixture):
             source_records.write(run, self._recorded_sources(run), self.corpus, self.cfg.data)
-        super().record_launch(run)
+        named = self._named | (run_settings.named_so_far(run) if run.has_begun() else set())
+        run.record_last_launch(self.config(), Path.cwd(), sorted(named))
 
     def warnings(self, run: ft.RunDir, world_size: int) -> Iterator[str]:
-        if run.has_begun() and self._resume is None:
-            named = command_line.named_keys(sys.argv[1:])
-            yield from run_settings.warn_of_unnamed_changes(self.cfg, run, named)
         yield from run_settings.warn_of_weights(self.cfg, run)
         yield from corpora.warnings(self.corpus)
         count = self.cfg.train.global_batch // self.cfg.train.micro_batch

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from configs.schema import Config
 from ft import Exit, InputError, launcher
+from ft.base import credentials
 
 
 def separate(points: Sequence[dict[str, Any]], overrides: Sequence[Sequence[str]]) -> None:
@@ -41,25 +42,25 @@ def separate(points: Sequence[dict[str, Any]], overrides: Sequence[Sequence[str]
 def _folder_name(overrides: Sequence[str], shared: set[str]) -> str:
     """Join the overrides that are not shared by all points into a safe name for a folder."""
     swept = [override for override in overrides if override not in shared]
-    plain = [override.lstrip("+").replace("'", "") for override in swept]
+    plain = [credentials.hide(override.lstrip("+").replace("'", "")) for override in swept]
     return quote(",".join(sorted(plain)), safe="=,+")
 
 
-def run(points: Sequence[Config], command: Callable[[Config], int]) -> int:
-    """Call `command` for each point, and return the highest exit status.
+def run(points: Sequence[Config], command: Callable[[int], int]) -> int:
+    """Call `command` with the index of each point, and return the highest exit status.
 
     After a point that fails, the sweep goes on. A point that is asked to stop ends the sweep.
     """
     began = time.monotonic()
     worst_status = 0
-    for number, point in enumerate(points, start=1):
-        print(f"point {number} of {len(points)}: {point.run.dir}", file=sys.stderr)
+    for index, point in enumerate(points):
+        print(f"point {index + 1} of {len(points)}: {point.run.dir}", file=sys.stderr)
         if point.launch.time_limit:
             # The limit is the scheduler's, for the whole sweep, so this point gets what is left.
             point.launch.time_limit -= time.monotonic() - began
             if point.launch.time_limit <= 0:
                 return Exit.STOPPED
-        status = command(point)
+        status = command(index)
         if status == Exit.STOPPED:
             return status
         worst_status = max(worst_status, status)

@@ -15,8 +15,8 @@ import data
 import ft
 import gpt
 from data.tokenizer import ByteTokenizer, stored_tokenizer
-from ft.checkpoint.tiers.storage import Storage
-from ftgpt import command_line, resume
+from ft.checkpoint.format.manifest import Manifest
+from ftgpt import resume, run_settings
 from ftgpt.run_kind import require_train_run
 
 Batches = list[tuple[Tensor, Tensor]]  # inputs and targets
@@ -50,15 +50,7 @@ class TrainedModel:
             raise ft.InputError(f"{folder} is not a run's folder; give that, and perhaps --step")
         require_train_run(run)
         self.run = run
-        self.cfg = command_line.stored(run)
-
-        weights = ft.Weights.of(run, step)
-        self.step = weights.step
-        self._storage = Storage(weights.root)
-        if step is None:
-            reached = run.saved_step()
-            if reached > self.step:
-                print(f"warning: step {reached} is only in RAM; using {self.step}", file=sys.stderr)
+        self.cfg = run_settings.first(run)
 
         if run.tokenizer_file.exists():
             self.tokenizer = stored_tokenizer(run.tokenizer_file)
@@ -70,11 +62,20 @@ class TrainedModel:
 
         with torch.device("meta"):
             self.model: gpt.Model = self.cfg.model.build(self.tokenizer.vocab_size)
-        self.model.set_end_of_text(self.tokenizer.end_of_text)
+        self.model.set_end_of_text(self.tokenizer.end_of_text, self.tokenizer.begin_of_text)
         self.model.to_empty(device="cpu").eval().requires_grad_(False)
         # A checkpoint has no non-persistent buffers, so they are computed again.
         ft.initialise(self.model.named_buffers(), self.model.init_tensor, self.cfg.seed)
+        manifest = ft.Weights.use(run, step, self._load)
+        self.step = manifest.step
+        self._saved_values = manifest.values
+        if step is None and (reached := run.saved_step()) > self.step:
+            print(f"warning: step {reached} is only in RAM; using {self.step}", file=sys.stderr)
+
+    def _load(self, weights: ft.Weights) -> Manifest:
+        manifest = weights.manifest()
         weights.load_whole(self.model)
+        return manifest
 
     def sample(self, prompt: str, tokens: int, temperature: float, seed: int) -> str:
         """Return the prompt, continued by `tokens` tokens. An empty prompt starts a document."""
@@ -102,7 +103,7 @@ class TrainedModel:
         """
         cfg, corpus = resume.open_data(self.run, overrides)
         stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
-        saved = self._storage.manifest(self.step).values  # it has a mixture's weights at this step
+        saved = self._saved_values  # it has a mixture's weights at this step
         stream.load_state_dict({key: saved[f"stream.{key}"] for key in stream.state_dict()})
         held_out = stream.validation(sequences, self.cfg.train.micro_batch)
         if not held_out:

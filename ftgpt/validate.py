@@ -22,7 +22,7 @@ _SOURCE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,99}")
 # These hold for a single corpus, and for each source of a mixture.
 _CORPUS_RULES = {
     "data.source": one_of("torch", "text", "hub", "tokens"),
-    "data.format": one_of("auto", "text", "json", "csv", "parquet", "uint16", "uint32"),
+    "data.format": one_of("auto", "text", "json", "csv", "tsv", "parquet", "uint16", "uint32"),
     "data.field": _NOT_EMPTY,
     "data.sha256": Rule("64 hex digits", lambda value: bool(re.fullmatch("[0-9a-f]{64}", value))),
     "data.max_tokens": POSITIVE,
@@ -71,6 +71,7 @@ _MULTIPLES = {"model.n_embd": "model.n_head", "train.global_batch": "train.micro
 _READ_BY = {
     "path": ("text", "hub", "tokens"),
     "url": ("text",),
+    "columns": ("text",),
     "sha256": ("text",),
     "subset": ("hub",),
     "split": ("hub",),

@@ -38,6 +38,8 @@ class ModelConfig:
         dropout: The probability of dropout.
         arch: The architecture's name, which is also its `model_type` on the Hub.
         document_mask: Whether attention stops at the end-of-text id.
+        mask_shows_bos: Whether a document sees its BOS if that is the end-of-text id too. It is
+            false in the runs of earlier releases, which keep their bits.
     """
 
     # Whether the model obeys `document_mask`. Each subclass must say so itself, because it may
@@ -47,7 +49,7 @@ class ModelConfig:
     # An export as GPT-2 or Llama refuses any other, because `transformers` would leave it out.
     exportable: ClassVar[frozenset[str]] = frozenset(
         {"arch", "n_layer", "n_head", "n_embd", "block_size", "vocab_size"}
-        | {"dropout", "document_mask"}
+        | {"dropout", "document_mask", "mask_shows_bos"}
     )
 
     n_layer: int = 4
@@ -58,6 +60,7 @@ class ModelConfig:
     dropout: float = 0.0
     arch: str = "gpt2"
     document_mask: bool = field(default=False, kw_only=True)
+    mask_shows_bos: bool = field(default=True, kw_only=True)
 
     def build(self, vocab_size: int) -> "Model":
         """Make the model, for a tokenizer with `vocab_size` ids."""
@@ -91,6 +94,7 @@ class Model(nn.Module):
     config: ModelConfig
     _fused_loss: FusedLoss | None = None
     _end_of_text: int | None = None
+    _end_is_bos = False
 
     def blocks(self) -> Sequence[nn.Module]:
         """The modules that FSDP gathers, and `torch.compile` compiles, one at a time."""
@@ -116,16 +120,17 @@ class Model(nn.Module):
         """Compute the loss with `gpt.loss.FusedLoss` from now on."""
         self._fused_loss = FusedLoss(compiler)
 
-    def set_end_of_text(self, token_id: int) -> None:
-        """Say which id ends a document. A model with `config.document_mask` needs this."""
+    def set_end_of_text(self, token_id: int, begin_of_text: Sequence[int] = ()) -> None:
+        """Say which id ends a document, and which begin one. `config.document_mask` needs this."""
         self.config.check_document_mask()
         self._end_of_text = token_id
+        self._end_is_bos = self.config.mask_shows_bos and token_id in begin_of_text
 
     def document_positions(self, tokens: Tensor) -> Tensor:
         """Each token's position in its document, from which `gpt.documents` makes the mask."""
         if self._end_of_text is None:
             raise ModelError("model.document_mask=true needs a call of model.set_end_of_text()")
-        return documents.positions(tokens, self._end_of_text)
+        return documents.positions(tokens, self._end_of_text, self._end_is_bos)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """Return the mean loss per token if `targets` are given, and otherwise the logits."""

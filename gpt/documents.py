@@ -1,6 +1,7 @@
 """Attention that stops at the end of a document, for sequences that hold several.
 
-The end-of-text token is the last token of its document. The token after it sees only itself.
+The end-of-text token is the last token of its document. The token after it sees only itself. But
+where that id is the BOS too, it is a document's first token, so that the text can attend to it.
 
 The mask is a dense tensor. FlexAttention could skip the masked blocks, but it has no dropout and no
 backward pass on the CPU, so the tests could not check its bits.
@@ -13,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def positions(tokens: Tensor, end_of_text: int) -> Tensor:
+def positions(tokens: Tensor, end_of_text: int, is_bos: bool = False) -> Tensor:
     """Each token's position in its document. A sequence's first token always has position 0."""
     in_sequence = torch.arange(tokens.size(1), device=tokens.device)
-    follows_an_end = F.pad(tokens[:, :-1] == end_of_text, (1, 0))
-    start_of_document = torch.where(follows_an_end, in_sequence, 0).cummax(1).values
+    is_end = tokens == end_of_text
+    begins_document = is_end if is_bos else F.pad(is_end[:, :-1], (1, 0))
+    start_of_document = torch.where(begins_document, in_sequence, 0).cummax(1).values
     return in_sequence - start_of_document
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from gpt.base import Model
@@ -57,12 +58,15 @@ def export(
     generation_config = special_ids | {"pad_token_id": end_id, "max_length": block_size}
     files = {"config.json": config, "generation_config.json": generation_config}
     if tokenizer:
-        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
         files["tokenizer_config.json"] = _tokenizer_config(tokenizer, end, block_size)
     for name, defaults in files.items():
         content = {**defaults, **(configs or {}).get(name, {})}
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
-    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    try:
+        save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    except SafetensorError as error:  # it reports even a full disk so
+        raise OSError(str(error)) from error
     # safetensors makes its file readable only by its owner. Give it the other files' permissions.
     (folder / WEIGHTS_FILE).chmod((folder / "config.json").stat().st_mode)
 

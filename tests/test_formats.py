@@ -141,7 +141,7 @@ def test_only_version_1_reads_as_the_release_did(
             data.prepare(config)
 
 
-def test_a_new_run_takes_a_corpus_of_the_release_only_if_it_was_read_rightly(tmp_path, monkeypatch):
+def test_version_2_takes_a_corpus_of_the_release_only_if_it_was_read_rightly(tmp_path, monkeypatch):
     open_copy("format1-misread", tmp_path, monkeypatch)
     [prepared] = Path("cache").glob("text-*")
     Path("plain.txt").write_bytes(b"text")
@@ -150,7 +150,8 @@ def test_a_new_run_takes_a_corpus_of_the_release_only_if_it_was_read_rightly(tmp
         config = data.DataConfig("text", path, cache_dir="cache")
         old = shutil.copytree(prepared, folder_of_the_release(config))
         assert data.prepare(config, reading=Reading(version=1)).folder == old
-        assert (data.prepare(config).folder == old) == is_taken
+        assert (data.prepare(config, reading=Reading(version=2)).folder == old) == is_taken
+        assert data.prepare(config).folder != old
 
 
 @pytest.mark.parametrize("release", ["28b4a7b", "3da6c19"])

@@ -52,4 +52,4 @@ def train(cfg: Config) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(command_line.run(train))
+    sys.exit(command_line.run(lambda request: train(request.config)))

@@ -1,8 +1,8 @@
-"""Reads documents from one column of a CSV file.
+"""Reads documents from one column of a table: a CSV or a TSV file.
 
 Spreadsheets use various separators, and often put a title above the header. So the header is the
 first line that names `data.field`, and the separator is the one that this line uses. A file in
-which two lines could be the header is refused.
+which two lines could be the header is refused. A table with no header gets one from `data.columns`.
 """
 
 import csv
@@ -11,9 +11,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from data.config import CorpusError
-from data.readers import records
+from data.readers import quoting, records
 from data.readers.opening import open_text
 from data.readers.records import BadRecord, BadRecords
 
@@ -28,16 +29,39 @@ _STARTS_WITH_LETTER = re.compile(r"[^\W\d]")
 class _Header:
     """A line that names `data.field`."""
 
-    index: int  # of the line, from 0
+    index: int  # of the line, from 0. It is -1 if the names are those of `data.columns`.
     separator: str
     names: list[str]
+    is_quoted: bool = False
 
 
-def read_csv(file: Path, field: str, bad: BadRecords = records.REFUSE) -> Iterator[str]:
-    """Yield the text in the column `field` of each row."""
-    # Set the csv module's limit above ours, so that the user gets our message.
-    csv.field_size_limit(2 * records.MAX_RECORD_CHARS)
-    line = 1  # where the current row begins, for messages
+def format_of(file: Path, field: str, columns: Sequence[str] | None) -> str:
+    """Return `tsv` for a table with tabs whose quotes are ordinary characters, and else `csv`."""
+    with open_text(file) as handle:
+        header, lines = _open_table(file, handle, field, columns)
+        has_one_column = header and len(header.names) == 1 and ".tsv" in file.name.lower()
+        if not header or not (header.separator == "\t" or has_one_column):
+            return "csv"
+        is_literal = quoting.is_literal(file, lines, len(header.names), header.is_quoted)
+    return "tsv" if is_literal else "csv"
+
+
+def read_csv(
+    file: Path,
+    field: str,
+    bad: BadRecords = records.REFUSE,
+    columns: Sequence[str] | None = None,
+    has_quoting: bool = True,
+) -> Iterator[str]:
+    """Yield the text in the column `field` of each row.
+
+    Args:
+        file: The table.
+        field: The name of the column.
+        bad: Where to report a row that cannot be used.
+        columns: The columns' names, if the file has no header.
+        has_quoting: Whether a cell may be in quotes. If not, each line is one row.
+    """
     row_chars = 0
 
     def with_size_check(lines: Iterable[str]) -> Iterator[str]:
@@ -49,20 +73,18 @@ def read_csv(file: Path, field: str, bad: BadRecords = records.REFUSE) -> Iterat
             yield text
 
     with open_text(file) as handle:
-        lines = iter(lambda: handle.readline(records.MAX_RECORD_CHARS + 1), "")
+        header, lines = _open_table(file, handle, field, columns)
+        if not header:
+            return
+        line = header_line = header.index + 1  # where the current row begins, for messages
         try:
-            top = _read_top(lines)
-            if all(_is_blank(text) for text in top):
-                return
-            header = _find_header(top, field)
-            header_line = header.index + 1
-            line = header_line
             column = records.find_column(header.names, field)
             line += 1
             reader = csv.reader(
-                with_size_check(itertools.chain(top[header_line:], lines)),
+                with_size_check(lines),
                 delimiter=header.separator,
                 skipinitialspace=_has_space_after_separators(header),
+                quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
                 strict=True,
             )
             names = [name.strip() for name in header.names]
@@ -80,6 +102,35 @@ def read_csv(file: Path, field: str, bad: BadRecords = records.REFUSE) -> Iterat
             raise CorpusError(f"{file}, line {line}: {cause}") from error
         except BadRecord as problem:
             raise CorpusError(f"{file}, line {line}: {problem}") from problem
+
+
+def _open_table(
+    file: Path, handle: TextIO, field: str, columns: Sequence[str] | None
+) -> tuple[_Header | None, Iterator[str]]:
+    """Return a table's header, and the lines after it. An empty file has no header."""
+    # Set the csv module's limit above ours, so that the user gets our message.
+    csv.field_size_limit(2 * records.MAX_RECORD_CHARS)
+    lines = iter(lambda: handle.readline(records.MAX_RECORD_CHARS + 1), "")
+    top = _read_top(lines)
+    if all(_is_blank(text) for text in top):
+        return None, lines
+    try:
+        header = _given_header(top, columns, field) if columns else _find_header(top, field)
+    except BadRecord as problem:
+        raise CorpusError(f"{file}, line 1: {problem}") from problem
+    return header, itertools.chain(top[header.index + 1 :], lines)
+
+
+def _given_header(lines: Sequence[str], columns: Sequence[str], field: str) -> _Header:
+    """Find the separator with which the first row has one cell for each of `data.columns`."""
+    records.find_column(columns, field)
+    filled = list(itertools.dropwhile(_is_blank, lines))
+    if filled[0].count("\t") + 1 == len(columns) > 1:  # whatever its quotes mean
+        return _Header(-1, "\t", list(columns))
+    for separator in _SEPARATORS if len(columns) > 1 else _NO_SEPARATOR:
+        if len(next(csv.reader(filled, delimiter=separator))) == len(columns):
+            return _Header(-1, separator, list(columns))
+    raise BadRecord(f"data.columns has {len(columns)} names, but the row is {filled[0]!r:.200}")
 
 
 def _is_data_row(row: list[str], names: list[str]) -> bool:
@@ -126,7 +177,10 @@ def _find_header(lines: Sequence[str], field: str) -> _Header:
             candidates.append(candidate)
     if not candidates:
         first = next(line.strip() for line in lines if line.strip())
-        raise BadRecord(f"no header names data.field={field}; the file begins with {first!r:.200}")
+        raise BadRecord(
+            f"no header names data.field={field}; the file begins with {first!r:.200}. If it has "
+            f"no header, name all its columns, as in 'data.columns=[label,{field}]'"
+        )
     header, *later = candidates
 
     alternatives = []
@@ -158,9 +212,8 @@ def _as_header(index: int, line: str, field: str) -> _Header | None:
     if not matching:
         return None
     widest = max(matching, key=lambda split: len(split.names))
-    if len(widest.names) == 1:
-        return _Header(index, _NO_SEPARATOR, widest.names)
-    return widest
+    separator = _NO_SEPARATOR if len(widest.names) == 1 else widest.separator
+    return _Header(index, separator, widest.names, is_quoted='"' in line)
 
 
 def _count_names(cells: Sequence[str]) -> int:

@@ -5,6 +5,7 @@ dataset is replaced by its folder, and the splits are told apart by name, as fil
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from data.tokenizer import Ids
 
 _ID_COLUMNS = ("input_ids", "token_ids", "tokens", "ids")
 _MASK_COLUMN = "attention_mask"
+# Such as `labels`, `loss_mask`, `completion_mask`, `assistant_masks` and `loss_weights`.
+_LOSS_COLUMN = re.compile(
+    r"(labels?|targets?)(_ids)?|(?!attention_|special_tokens_).*masks?|loss_weights?"
+)
 _BATCH_ROWS = 64
 
 
@@ -78,17 +83,45 @@ def read_ids(folder: Path) -> Iterator[Ids]:
                 yield ids
 
 
+def refuse_loss_mask(folder: Path) -> None:
+    """Refuse a dataset whose labels or masks leave some of its tokens out of the loss."""
+    with _open(folder) as dataset:
+        types = dict(zip(dataset.column_names, dataset.data.schema.types, strict=True))
+        per_token = [name for name in types if hasattr(types[name], "value_type")]
+        padding = [_MASK_COLUMN] if _MASK_COLUMN in types else []
+        for column in filter(_LOSS_COLUMN.fullmatch, per_token):
+            for batch in dataset.select_columns([column, *padding]).iter(_BATCH_ROWS):
+                values = _numbers(batch, column)
+                is_left_out = (
+                    values < 0 if "mask" not in column and "loss" not in column else values == 0
+                )
+                if padding and len(is_token := _numbers(batch, _MASK_COLUMN) != 0) == len(values):
+                    is_left_out &= is_token
+                if is_left_out.any():
+                    raise CorpusError(
+                        f"the column {column} of {folder} leaves tokens out of the loss, and "
+                        "data=tokens trains on every token. If that is what you want, save the "
+                        f"dataset again after remove_columns({column!r})"
+                    )
+
+
 def _integers(batch: Any, column: str) -> Ids:
-    """Return all the numbers in a column of lists."""
+    numbers = _numbers(batch, column)
+    if numbers.dtype.kind not in "iub":
+        raise BadRecord(
+            f"the column {column} holds {batch.column(column).type}, and ids are integers"
+        )
+    return numbers.astype(np.int64)
+
+
+def _numbers(batch: Any, column: str) -> Any:
+    """Return all the values in a column of lists, as one array."""
     values = batch.column(column).combine_chunks()
     while not values.null_count and hasattr(values.type, "value_type"):
         values = values.flatten()
     if values.null_count:
         raise BadRecord(f"the column {column} has a null")
-    numbers = values.to_numpy(zero_copy_only=False)
-    if numbers.dtype.kind not in "iub":
-        raise BadRecord(f"the column {column} holds {values.type}, and ids are integers")
-    return numbers.astype(np.int64)
+    return values.to_numpy(zero_copy_only=False)
 
 
 @contextlib.contextmanager

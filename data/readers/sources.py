@@ -2,21 +2,16 @@
 
 import functools
 import hashlib
-import http.client
 import importlib.util
 import logging
-import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data import remote
 from data.config import CorpusError, DataConfig
-from data.durable import new_draft, publish, remove_drafts
-from data.lease import Lease, do_once
-from data.readers import hub_datasets, saved_datasets, signatures, splits, text_formats
-from data.readers.csv_files import read_csv
+from data.readers import csv_files, hub_datasets, saved_datasets, signatures, splits, text_formats
+from data.readers.downloads import download
 from data.readers.files import file_identity, find_files
 from data.readers.json_files import read_json
 from data.readers.opening import raw_head
@@ -28,13 +23,6 @@ from data.reading import Reading
 log = logging.getLogger(__name__)
 
 TORCH_SUBPACKAGES = ("autograd", "distributions", "nn", "optim", "utils")
-# Each reader takes a file and `data.field`, and yields the text of each record.
-RECORD_READERS: dict[str, Callable[[Path, str, BadRecords], Iterator[str]]] = {
-    "json": read_json,
-    "csv": read_csv,
-    "parquet": read_parquet,
-    "saved": saved_datasets.read_texts,
-}
 
 Read = Callable[[BadRecords], Iterator[Piece]]
 
@@ -67,7 +55,7 @@ def open_source(config: DataConfig, cache: Path, outputs: list[Path], reading: R
         identity, read = hub_datasets.open_dataset(config, reading)
         return Source(identity, lambda bad: cut_records(read(bad)))
     if not config.path:
-        return _files_source([_download(config, cache)], config, reading)
+        return _files_source([download(config, cache)], config, reading)
     files = find_files(config.path)
     for output in outputs:
         if _includes_output(config.path, output, files):
@@ -114,6 +102,8 @@ def _files_source(files: list[Path], config: DataConfig, reading: Reading) -> So
 
     identity: list[Any] = [[saved_datasets.identity(file) for file in used]]
     identity += [config.format, config.field]
+    if config.columns:
+        identity.append({"columns": config.columns})
     if held_out:
         identity.append({"held_out": len(held_out)})
     read_held_out = reader_of(held_out) if held_out else None
@@ -128,9 +118,16 @@ def _checked_formats(files: list[Path], config: DataConfig, reading: Reading) ->
             formats[file] = "saved"
         else:
             formats[file] = text_formats.checked_format(file, config, reading.checks_content)
+        if formats[file] == "csv" and config.format == "auto" and reading.reads_literal_quotes:
+            formats[file] = csv_files.format_of(file, config.field, config.columns)
         if formats[file] != "text":
             bad = BadRecords(config.skip_bad_records, is_quiet=True)
-            next(RECORD_READERS[formats[file]](file, config.field, bad), None)
+            next(_read_records(file, formats[file], config, bad), None)
+    if config.columns and not {"csv", "tsv"} & set(formats.values()):
+        raise CorpusError(
+            f"data.columns is for tables, and by its name {files[0]} is none. "
+            "Add data.format=csv or data.format=tsv"
+        )
     plain_files = [file for file in files if formats[file] == "text"]
     if 0 < len(plain_files) < len(files):
         log.warning(
@@ -152,7 +149,17 @@ def _read_files(formats: dict[Path, str], config: DataConfig, bad: BadRecords) -
         if file_format == "text":
             yield from read_document(file, raw_bytes_ok=config.tokenizer == "byte")
         else:
-            yield from cut_records(RECORD_READERS[file_format](file, config.field, bad))
+            yield from cut_records(_read_records(file, file_format, config, bad))
+
+
+def _read_records(
+    file: Path, file_format: str, config: DataConfig, bad: BadRecords
+) -> Iterator[str]:
+    """Yield the text at `data.field` of each record."""
+    if file_format in ("csv", "tsv"):
+        return csv_files.read_csv(file, config.field, bad, config.columns, file_format == "csv")
+    readers = {"json": read_json, "parquet": read_parquet, "saved": saved_datasets.read_texts}
+    return readers[file_format](file, config.field, bad)
 
 
 def _torch_source() -> Source:
@@ -172,43 +179,3 @@ def _torch_source() -> Source:
     identity = [file_identity(file) for file in files]
     formats = dict.fromkeys(files, "text")
     return Source(identity, lambda bad: _read_files(formats, DataConfig(), bad))
-
-
-def _download(config: DataConfig, cache: Path) -> Path:
-    """Download `config.url` into the cache unless it is there, and return the file."""
-    url = config.url
-    assert url and config.sha256
-    target = cache / f"download-{config.sha256}.txt"
-
-    def download(_: Lease) -> None:
-        draft = new_draft(target)
-        try:
-            checksum = remote.retrying(lambda: _fetch(url, draft))
-            if checksum != config.sha256:
-                raise ValueError(f"its sha256 is {checksum}, not {config.sha256}")
-            # A second copy must not replace the first, whose times are in its corpus's cache key.
-            publish(draft, target)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            remote.raise_if_outage(error, url)
-            raise CorpusError(
-                f"cannot fetch {url}: {error}. Pass a copy of it as data.path=FILE"
-            ) from error
-        finally:
-            draft.unlink(missing_ok=True)
-        remove_drafts(target)
-
-    do_once(target, f"download {url}", download, lock=target.with_suffix(".lock"))
-    return target
-
-
-def _fetch(url: str, file: Path) -> str:
-    """Copy `url` to `file`, and return the SHA-256 of its bytes."""
-    checksum = hashlib.sha256()
-    with urllib.request.urlopen(url, timeout=30) as reply, file.open("wb") as out:
-        while chunk := reply.read(1 << 20):
-            checksum.update(chunk)
-            out.write(chunk)
-        # urllib takes a broken connection for the file's end. `length` is what was still to come.
-        if getattr(reply, "length", None):
-            raise ConnectionError(f"the connection broke, with {reply.length:,} bytes to go")
-    return checksum.hexdigest()

@@ -15,8 +15,10 @@ from data.shard import Shard
 log = logging.getLogger(__name__)
 
 # Words in the names of the arrays that people keep beside their ids.
+_LOSS_WORDS = {"mask", "masks", "label", "labels", "targets", "loss"}
 _NOT_IDS_WORDS = {
-    *("mask", "masks", "label", "labels", "targets", "loss", "weights", "scores", "type"),
+    *_LOSS_WORDS,
+    *("weights", "scores", "type"),
     *("offset", "offsets", "starts", "ends", "boundaries", "pointers", "position", "positions"),
     *("lengths", "lens", "seqlens", "sizes", "counts", "idx", "index", "indices", "indexes"),
 }
@@ -46,6 +48,8 @@ def shards_of(
     files: list[Path], config: DataConfig, reading: Reading
 ) -> tuple[list[Shard], list[Shard]]:
     """Return the shards to train on, and the shards to hold out for validation."""
+    if reading.refuses_loss_masks:
+        _refuse_loss_masks(files, reading)
     shards = {}
     bare = []
     for file in _candidates(files, reading):
@@ -70,6 +74,17 @@ def shards_of(
         [shards[file] for file in train if shards[file].tokens],
         [shards[file] for file in held_out if shards[file].tokens],
     )
+
+
+def _refuse_loss_masks(files: list[Path], reading: Reading) -> None:
+    arrays = [file for file in files if token_formats.may_hold_tokens(file, reading)]
+    masks = [file for file, words in splits.own_words(arrays).items() if words & _LOSS_WORDS]
+    masks += [file for file in files if file.name.endswith(".ds.loss")]
+    if masks:
+        raise CorpusError(
+            f"by its name, {masks[0]} says which tokens count in the loss, and data=tokens trains "
+            "on every token. If that is what you want, make data.path a glob that has only the ids"
+        )
 
 
 def _candidates(files: list[Path], reading: Reading) -> list[Path]:

@@ -132,7 +132,7 @@ class Checkpointer:
 
         # We may have resumed from RAM, after a kill that came while this milestone was written.
         if resumed.step and self._is_milestone(resumed.step):
-            self._ensure_stored(resumed.step)
+            self._store_milestone(resumed.step)
 
     # At each step
 
@@ -185,7 +185,9 @@ class Checkpointer:
 
         # A milestone must reach storage before training goes on. Otherwise a restart could resume
         # from a later snapshot in RAM, and would never come back to write it.
-        if is_milestone or (started and self._config.blocking):
+        if is_milestone:
+            self._store_milestone(step)
+        elif started and self._config.blocking:
             self._wait_for_saves()
         self._unreported_stall_s += time.monotonic() - began
 
@@ -300,6 +302,13 @@ class Checkpointer:
         has_started = self._start(step, [self._disk])
         assert has_started, "with no save in progress, a slot is always free"
         return self._wait_for_saves()
+
+    def _store_milestone(self, step: int) -> None:
+        """Training cannot go on without it, so try once more, and then end the launch."""
+        with heartbeat.during("save"):
+            has_failed = self._ensure_stored(step)
+        if has_failed:
+            self.store(step)
 
     def _close(self, free_ram: bool) -> None:
         self._cleanup.close()

@@ -161,6 +161,7 @@ class _Search:
         self._at_most = at_most
         self._memory = Memory(config, generation.run)
         self._storage = Storage.of(config, generation.run)
+        self._has_own_storage = bool(config.dir)
         self.problems: list[str] = []
         self.damaged_steps: set[int] = set()
 
@@ -262,6 +263,8 @@ class _Search:
         try:
             entries = storage.survey(run, self._generation.timeline)
             if last_saved and not entries and not any(e.manifest for e in storage.entries()):
+                if self._has_own_storage:
+                    storage.check_identity(run.environment()["run_id"])
                 # The checkpoints were deleted, or `checkpoint.dir` now points somewhere else.
                 last_used = Storage.last_used_by(run).root
                 problem = f"{storage.root} has none, but step {last_saved} was saved in {last_used}"

@@ -11,6 +11,7 @@ from ft.checkpoint.restore import open_stored
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import lead_slowly
+from ft.errors import Fatal
 from ft.parallel.group import Group
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
@@ -19,9 +20,9 @@ from ft.records.run_dir import RunDir
 def rollback_target(
     config: CheckpointConfig, generation: Generation, group: Group, wanted: int
 ) -> int:
-    """Return `wanted`, unless the checkpoints up to that step are damaged or lost.
+    """Return `wanted`, or a branch's first step if that is later. Every rank must call this.
 
-    In that case, warn and return the step of the oldest whole one. Every rank must call this.
+    Raises Fatal if only later checkpoints are whole. They may hold what the rollback is to undo.
     """
     storage = Storage.of(config, generation.run)
     wanted = group.lead(lambda: _not_before_the_branch(generation.run, wanted))
@@ -43,17 +44,14 @@ def rollback_target(
 
     newest_first = [Manifest.from_json(text) for text in texts]
     old_enough = [manifest for manifest in newest_first if manifest.step <= wanted]
-    too_new = [manifest for manifest in newest_first if manifest.step > wanted]
-    if any(open_stored(manifest, storage, group, []) for manifest in old_enough):
+    if config.start_over or any(open_stored(old, storage, group, []) for old in old_enough):
         return wanted
-    for manifest in reversed(too_new):
-        if open_stored(manifest, storage, group, []):
-            if group.rank == 0:
-                generation.run.warn(
-                    f"no checkpoint up to step {wanted} is whole, so the run goes back only to "
-                    f"step {manifest.step}. Its bits may differ from here on"
-                )
-            return manifest.step
+    if later := [manifest.step for manifest in newest_first if manifest.step > wanted]:
+        raise Fatal(
+            f"the run must go back to step {wanted}, but no checkpoint up to that step is whole; "
+            f"the oldest after it is step {min(later)}. Restore one from a backup, or add "
+            "checkpoint.start_over=true. After a loss spike, a lower spike.rewind may also do"
+        )
     return wanted
 
 

@@ -7,7 +7,7 @@ point leaves either a complete checkpoint or none.
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 
 from ft.checkpoint.config import CheckpointConfig
@@ -67,12 +67,22 @@ class StorageWriter:
         assert snapshot.content and snapshot.manifest
         self.met_outage = False
         try:
-            self._background.write(snapshot.step, snapshot.manifest.files[0], snapshot.content)
+            with self._on_our_storage():
+                self._background.write(snapshot.step, snapshot.manifest.files[0], snapshot.content)
         except OSError as error:
             self.met_outage = is_outage(error)
             return f"{self.storage.where(snapshot.step)}: {error}"
         self._faults.reach("save", snapshot.step)
         return None
+
+    @contextlib.contextmanager
+    def _on_our_storage(self) -> Iterator[None]:
+        """Check before a write and after it, since a share may be unmounted at any moment."""
+        if self._config.dir:
+            self._background.check_identity(self._run_id)
+        yield
+        if self._config.dir:
+            self._background.check_identity(self._run_id)
 
     def commit(
         self, snapshot: Snapshot, problem: str | None, milestone: bool, costs: dict[str, float]
@@ -156,7 +166,8 @@ class StorageWriter:
         with contextlib.suppress(OSError):
             durable.sync(self._run.metrics_file)
         try:
-            self._background.commit(manifest)
+            with self._on_our_storage():
+                self._background.commit(manifest)
         except (OSError, Damaged) as error:
             self.met_outage = isinstance(error, OSError) and is_outage(error)
             return f"{self.storage.where(manifest.step)}: {error}"
@@ -172,7 +183,8 @@ class StorageWriter:
     def _log_and_prune(self, manifest: Manifest, costs: dict[str, float]) -> None:
         self._faults.reach("commit", manifest.step)
         location = {"dir": self.storage.root} if self._config.dir else {}
-        self._run.log_event("checkpoint", step=manifest.step, tier="disk", **costs, **location)
+        fields = {"step": manifest.step, "tier": "disk", "milestone": manifest.milestone}
+        self._run.log_event("checkpoint", **fields, **costs, **location)
         try:
             self._retention.prune(manifest)
         except OSError as error:

@@ -1,8 +1,9 @@
 """Loading only the model's weights from a checkpoint, to start a new run, sample or export."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import nn
@@ -19,6 +20,10 @@ from ft.errors import InputError
 from ft.parallel.group import Group
 from ft.records.decisions import DecisionLog
 from ft.records.run_dir import RunDir
+
+T = TypeVar("T")
+
+_TRIES_BESIDE_TRAINING = 50
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Weights:
         """Find the weights at a checkpoint's folder or URL, or the newest in a run's folder."""
         if folder := re.fullmatch(r"(.*/|)step-(\d{8,})/*", place):
             weights = cls(Storage(folder[1] or ".").root, int(folder[2]))
-            weights._manifest()  # so that a wrong path fails now
+            weights.manifest()  # so that a wrong path fails now
             return weights
         run = RunDir(place)
         if not run.environment_file.exists():
@@ -68,11 +73,30 @@ class Weights:
             raise InputError(f"{entry.problem}; name an earlier checkpoint")
         return cls(storage.root, entry.step)
 
+    @classmethod
+    def use(cls, run: RunDir, step: int | None, read: Callable[[Self], T]) -> T:
+        """Return `read(Weights.of(run, step))`, for a run that may be training.
+
+        Such a run may delete its newest checkpoint during the read, once it has newer ones. If no
+        step was asked for, the read then begins again.
+        """
+        for _ in range(_TRIES_BESIDE_TRAINING):
+            last_save = run.last_disk_save()
+            try:
+                return read(cls.of(run, step))
+            except InputError:
+                if step is not None or run.last_disk_save() == last_save:
+                    raise
+        raise InputError(
+            f"{run.path} deletes its checkpoints faster than they can be read. "
+            "Stop it, or give it a higher checkpoint.keep"
+        )
+
     def load_sharded(self, model: nn.Module, group: Group) -> None:
         """Fill a sharded model. Every rank must call this."""
         state = State({"model": model})
         # Rank 0 reads the manifest for all, so that all ranks go on, or fail, together.
-        manifest = Manifest.from_json(lead_slowly(group, lambda: self._manifest(state).to_json()))
+        manifest = Manifest.from_json(lead_slowly(group, lambda: self.manifest(state).to_json()))
         problems: list[str] = []
         found = open_stored(manifest, Storage(self.root), group, problems)
         if not found:
@@ -84,7 +108,7 @@ class Weights:
     def load_whole(self, model: nn.Module) -> None:
         """Fill an unsharded model. It needs no process group, and reads one shard at a time."""
         state = State({"model": model})
-        manifest = self._manifest(state)
+        manifest = self.manifest(state)
         storage = Storage(self.root)
         # The rows of each tensor that are still to be filled.
         unfilled = {name: torch.atleast_1d(tensor) for name, tensor in state.tensors.items()}
@@ -100,7 +124,7 @@ class Weights:
             del views  # free this shard before the next one is read
         state.apply(manifest.values)
 
-    def _manifest(self, to_fill: State | None = None) -> Manifest:
+    def manifest(self, to_fill: State | None = None) -> Manifest:
         """Read the manifest, and check that its model has the same tensors as `to_fill`."""
         storage = Storage(self.root)
         try:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from ft.checkpoint import ownership
 from ft.checkpoint.format.manifest import SnapshotManifest
 from ft.checkpoint.tiers.memory import Memory
 from ft.checkpoint.tiers.storage import Storage
@@ -27,17 +28,16 @@ def record_launch(spec: "RunSpec", run: RunDir, world_size: int) -> None:
             _check_file_system(Path(storage.root))
     if run.has_begun():
         _check_records(spec, storage, run)
-        _refuse_a_copy_that_shares_storage(storage, run)
         if storage.root != Storage.last_used_by(run).root:
-            storage.check_writable()
-            storage.survey(run, DecisionLog.read(run))  # this refuses another run's checkpoints
-            _claim(storage, spec, run)
+            _check_new_storage(spec, storage, run)
         provenance.warn_if_changed(run, spec.device_type)
     else:
         _check_first_launch(spec, storage, run, world_size)
         environment = provenance.describe(spec.device_type) | {"folder": str(run.path.resolve())}
         spec.record_first_launch(run, environment)
-        _claim(storage, spec, run)
+    if spec.checkpoint.dir:
+        may_be_lost = spec.checkpoint.start_over or not run.has_begun()
+        ownership.take(storage, run, may_be_lost=may_be_lost)
     for warning in spec.warnings(run, world_size):
         run.warn(warning)
     spec.record_launch(run)
@@ -81,26 +81,18 @@ def _check_first_launch(spec: "RunSpec", storage: Storage, run: RunDir, world_si
         )
 
 
-def _claim(storage: Storage, spec: "RunSpec", run: RunDir) -> None:
-    """Mark storage outside the run folder as this run's, so that no other run can use it."""
-    if spec.checkpoint.dir:
-        storage.claim(run.environment()["run_id"])
-
-
-def _refuse_a_copy_that_shares_storage(storage: Storage, run: RunDir) -> None:
-    """A copy of a run folder has the original's id, so it would delete the original's saves."""
-    original = RunDir(run.environment().get("folder", run.path))
-    if (
-        original.environment_file.exists()
-        and not original.path.samefile(run.path)
-        and original.environment()["run_id"] == run.environment()["run_id"]
-        and Storage.last_used_by(original).root == storage.root
-        and storage.entries()
-    ):
+def _check_new_storage(spec: "RunSpec", storage: Storage, run: RunDir) -> None:
+    """Refuse a new `checkpoint.dir` that leaves nothing to resume from, before it is recorded."""
+    has_checkpoints = storage.survey(run, DecisionLog.read(run))  # this refuses another run's
+    has_snapshots = Memory(spec.checkpoint, run).slots()
+    last_save = run.last_disk_save()
+    if last_save and not (has_checkpoints or has_snapshots or spec.checkpoint.start_over):
         raise InputError(
-            f"{run.path} is a copy of {original.path}, which keeps its checkpoints in "
-            f"{storage.root}. Copy those too, and point checkpoint.dir at the copy"
+            f"{storage.root} has no checkpoint, and step {last_save['step']} was saved in "
+            f"{Storage.last_used_by(run).root}. Copy that, or put checkpoint.dir back. To go on "
+            "without those checkpoints, add checkpoint.start_over=true"
         )
+    storage.check_writable()
 
 
 def _process_start_time() -> float:

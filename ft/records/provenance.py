@@ -1,7 +1,8 @@
 """What a run's bits depend on besides its config and data: the software, processor and code.
 
 A run records these. It can resume after any of them has changed, but it then warns that its
-bits may differ from those of an undisturbed run.
+bits may differ from those of an undisturbed run. The nodes of one job must have the same code and
+software: otherwise a micro-batch's gradient would depend on which rank computes it.
 """
 
 import collections
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ft.errors import InputError
 from ft.parallel import device
 from ft.parallel.group import Group
 from ft.records import durable
@@ -42,12 +44,14 @@ def warn_if_changed(run: RunDir, device_type: str) -> None:
 
 
 def check_ranks(run: RunDir, group: Group) -> list[str]:
-    """Warn of each node whose software or processor is not that of the launch.
+    """Refuse ranks with different software, and warn of each node with another processor.
 
     Every rank must call this, each time that the group forms. It returns a description of each
     rank's stack. Ranks with equal descriptions compute the same bits.
     """
     reports = group.gather((group.node, _our_stack(group.device.type)))
+    for node, stack in reports:
+        _refuse_differences(_versions_in(reports[0][1]), _versions_in(stack), reports[0][0], node)
     if group.rank == 0:
         expected = last_launchs_stack(run)
         nodes_by_stack = collections.defaultdict(set)
@@ -56,6 +60,23 @@ def check_ranks(run: RunDir, group: Group) -> list[str]:
         for text, nodes in nodes_by_stack.items():
             _compare(run, expected, json.loads(text), sorted(nodes))
     return [json.dumps(stack) for _, stack in reports]
+
+
+def _refuse_differences(
+    ours: dict[str, Any], theirs: dict[str, Any], node: str, other: str
+) -> None:
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            raise InputError(f"{name} differs between {node} and {other}. All nodes need the same")
+
+
+def _versions_in(stack: Stack) -> Stack:
+    return {f"the version of {name}": stack[name] for name in stack if name != "device"}
+
+
+def must_be_common(code: "Code | None") -> dict[str, Any]:
+    """Return the versions and the hashes that all nodes must share, under names for messages."""
+    return _versions_in(_our_stack("cpu")) | (code.named_hashes() if code else {})
 
 
 def _our_stack(device_type: str) -> Stack:
@@ -125,6 +146,9 @@ class Code:
             for file in sorted(files)
         }
 
+    def named_hashes(self) -> dict[str, str]:
+        return {f"the code of {file}": digest for file, digest in self._hashes.items()}
+
     def changes(self, run: RunDir) -> list[str]:
         """Return the files that were edited, added or removed since the run last started."""
         try:
@@ -134,19 +158,19 @@ class Code:
         return sorted({name for name, _ in before.items() ^ self._hashes.items()})
 
     def check(self, run: RunDir, group: Group) -> None:
-        """Warn if the code differs between nodes, or from the last start, and then record it.
+        """Refuse code that differs between nodes, warn if it is new, and then record it.
 
         Every rank must call this, each time that the group forms.
         """
         text = json.dumps(self._hashes, indent=0).encode()
         our_digest = xxhash.xxh3_64_hexdigest(text)
-        # Each node may have its own copy of the code, so rank 0 needs a digest from every rank.
-        reports = group.gather((our_digest, group.node))
+        # Each node may have its own copy of the code. The files' hashes are sent only if needed.
+        if len(set(group.gather(our_digest))) > 1:
+            reports = group.gather((group.node, self.named_hashes()))
+            for node, hashes in reports:
+                _refuse_differences(reports[0][1], hashes, reports[0][0], node)
         if group.rank != 0:
             return
-        differing_nodes = sorted({node for digest, node in reports if digest != our_digest})
-        if differing_nodes:
-            run.warn(f"the code on {', '.join(differing_nodes)} is not that on {group.node}")
         files = self.changes(run)
         if files and run.has_begun():
             listed = ", ".join(files[:_FILES_IN_A_WARNING])

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from ft.base import credentials
 from ft.errors import LASTING, InputError
 from ft.records import backlog, checksums, durable, jsonl, key_events, logs, run_lock
 
@@ -43,6 +44,7 @@ class RunDir:
         self.generations_folder = self.path / "generations"
         self.last_launch_file = self.path / "last_launch.json"
         self.sources_file = self.path / "sources.json"
+        self.storage_file = self.path / "storage.txt"
         self.code_file = self.path / "code.json"
         # The run keeps its own copy: the weights are useless without it, and caches get cleared.
         self.tokenizer_file = self.path / "tokenizer.json"
@@ -87,6 +89,7 @@ class RunDir:
             raise InputError(f"run.dir={self.path} holds a config.yaml that is not a run's")
         else:
             run_id = uuid.uuid4().hex
+        config = credentials.hide(config)
         fields = {"run_id": run_id, "config_sha256": _sha256(config), **environment}
         record = checksums.add(fields, _DESCRIPTIVE_FIELDS)
         durable.write(self.environment_file, json.dumps(record, indent=2).encode() + b"\n")
@@ -113,11 +116,20 @@ class RunDir:
                 f"{self.environment_file.name} gives. It is the record of the steps already made: "
                 "put it back, and give new settings on the command line"
             )
-        return config
+        return credentials.hide(config)  # earlier releases stored them
 
-    def record_last_launch(self, config: dict[str, Any], working_directory: Path) -> None:
-        """Write `last_launch.json`. The config's relative paths start at `working_directory`."""
-        record = checksums.add({"working_directory": str(working_directory), "config": config})
+    def record_last_launch(
+        self, config: dict[str, Any], working_directory: Path, named: list[str] | None = None
+    ) -> None:
+        """Write `last_launch.json`.
+
+        Args:
+            config: The launch's settings.
+            working_directory: Where the config's relative paths start.
+            named: The keys that the command lines of all launches so far have named.
+        """
+        fields = {"working_directory": str(working_directory), "config": credentials.hide(config)}
+        record = checksums.add(fields if named is None else fields | {"named": named})
         durable.write(self.last_launch_file, json.dumps(record, indent=2).encode() + b"\n")
 
     def last_launch(self) -> dict[str, Any] | None:
@@ -154,7 +166,7 @@ class RunDir:
 
     def log_event(self, event: str, **fields: Any) -> None:
         """Append a row to `events.jsonl`."""
-        self._log(self.events_file, {"event": event, **fields})
+        self._log(self.events_file, {"event": event, **credentials.hide(fields)})
         self._events_logged += 1
         if self._events_logged % _EVENTS_BETWEEN_INDEX_UPDATES == 0:
             self.update_index()

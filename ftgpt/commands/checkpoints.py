@@ -35,11 +35,27 @@ def list_checkpoints(run: RunDir) -> int:
             state = "ok, milestone" if manifest.milestone else "ok"
         _print_row(entry.step, manifest, state)
 
-    last_save = run.last_disk_save()
-    if last_save and last_save["step"] not in [entry.step for entry in entries]:
-        _print_row(last_save["step"], None, "missing: it was the last to be saved")
-        return Exit.GAVE_UP
-    return status
+    missing = _must_be_there(run)
+    for entry in entries:
+        missing.pop(entry.step, None)
+    for step, reason in sorted(missing.items()):
+        _print_row(step, None, f"missing: {reason}")
+    return Exit.GAVE_UP if missing else status
+
+
+def _must_be_there(run: RunDir) -> dict[int, str]:
+    """Return the steps that were saved and that the run never deletes, each with the reason."""
+    # The events of earlier releases do not say which checkpoints are milestones.
+    every = run.first_config().get("checkpoint", {}).get("milestone_every")
+    steps: dict[int, str] = {}
+    for row in run.events("checkpoint", "decision"):
+        if row["event"] == "decision":
+            steps = {step: reason for step, reason in steps.items() if step < row["step"]}
+        elif row["tier"] == "disk" and row.get("milestone", every and row["step"] % every == 0):
+            steps[row["step"]] = "it was a milestone"
+    if last_save := run.last_disk_save():
+        steps.setdefault(last_save["step"], "it was the last to be saved")
+    return steps
 
 
 def _print_row(step: int, manifest: Manifest | None, state: str) -> None:

@@ -7,7 +7,7 @@ from ftgpt import command_line, corpora
 
 
 def main() -> int:
-    return command_line.run(prepare)
+    return command_line.run(lambda request: prepare(request.config), resumes=False)
 
 
 def prepare(config: Config) -> int:

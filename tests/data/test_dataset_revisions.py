@@ -78,4 +78,4 @@ def test_a_dataset_that_the_release_has_prepared_is_not_fetched_again(hub, tmp_p
     config = DataConfig("hub", "owner/name", cache_dir=str(tmp_path))
     old = data.prepare(config, reading=Reading(version=1))
     hub.branches = None
-    assert corpora.prepare(config).folder == old.folder
+    assert data.prepare(config, reading=Reading(version=2)).folder == old.folder

@@ -219,6 +219,23 @@ def test_moving_the_cuts_keeps_the_text_and_every_special_token(parts):
     assert [piece.ends_document for piece in moved] == [False] * (len(moved) - 1) + [True]
 
 
+@pytest.mark.parametrize("words", ["the old mill is red so ", "mill"], ids=["spaces", "none"])
+@pytest.mark.parametrize("adds_space", ["normalizer", "byte level", "metaspace"])
+def test_a_cut_in_a_long_document_adds_no_space(prepare, tmp_path, monkeypatch, adds_space, words):
+    tokenizer = trained("unigram" if adds_space == "metaspace" else "bpe")
+    if adds_space == "normalizer":  # as in Llama 2
+        tokenizer.normalizer = tokenizers.normalizers.Prepend(" ")
+    elif adds_space == "byte level":
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    document = words * 30
+    (tmp_path / "long.txt").write_text(document)
+    monkeypatch.setattr(text, "PIECE_CHARS", 50)
+    ids = tokens(prepare(tmp_path / "long.txt", tokenizer=saved(tmp_path / "own", tokenizer)))[1:-1]
+    whole = tokenizer.encode(document, add_special_tokens=False).ids
+    assert tokenizer.decode(ids) == tokenizer.decode(whole)
+    assert ids == whole or " " not in words
+
+
 def test_a_document_gets_one_bos_and_one_end(prepare, tmp_path, monkeypatch):
     folder = saved(tmp_path / "model")
     expected = framed_by_transformers(folder, TEXTS)
@@ -275,7 +292,7 @@ def test_a_corpus_of_the_release_is_taken_only_if_its_tokens_are_right(
     )
     old = data.prepare(settings, reading=Reading(version=1))
     assert 0 not in tokens(old)
-    new = data.prepare(settings)
+    new = data.prepare(settings, reading=Reading(version=2))
     assert (new.folder == old.folder) == is_taken
     assert new.tokenizer().hub_configs()["tokenizer_config.json"]["chat_template"] == TEMPLATE
 

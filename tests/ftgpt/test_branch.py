@@ -7,6 +7,8 @@ from support import BLOCKING, ROOT, field, flip_bit, inject, write_text
 
 import ft
 from ft import harness
+from ft.checkpoint.tiers.storage import Storage
+from ft.records import jsonl
 from ft.records.decisions import DecisionLog
 
 pytestmark = pytest.mark.job
@@ -65,12 +67,43 @@ def test_resume_needs_no_overrides_from_any_folder(ftgpt, small, reference, tmp_
     assert "every step from 1 to 13 matched" in ftgpt("replay", run.path)
 
 
-def test_train_warns_when_a_default_replaces_a_setting(run):
-    run(ONE, "train.steps=2", "optim.schedule=wsd", "checkpoint.keep=9", "optim.lr=0.002")
-    output = run(ONE, "train.steps=3", "optim.lr=0.001").output
-    changes = "optim.schedule was wsd and is now cosine, checkpoint.keep was 9 and is now 3."
-    assert f"THAT IT DOES NOT NAME: {changes}" in output
-    assert "run optim.schedule=wsd checkpoint.keep=9\n" in output
+def test_train_keeps_the_settings_that_its_command_leaves_out(run, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    preset = tmp_path / "experiment/mine.yaml"
+    preset.write_text("# @package _global_\noptim: {lr: 0.02, beta1: 0.8, eps: 1e-6}")
+    mine = [ONE, "experiment=mine", "--config-dir", tmp_path]
+    run("train.steps=2", "optim.schedule=wsd", "checkpoint.keep=9", "optim.lr=0.002", *mine)
+
+    # An edit of the preset takes effect, but not for a key that a command has named.
+    preset.write_text("# @package _global_\noptim: {lr: 0.03, beta1: 0.7}")
+    for steps in 3, 4:
+        outcome = run(f"train.steps={steps}", *mine)
+        kept = "optim.lr=0.002 optim.schedule=wsd optim.eps=1.0e-06 checkpoint.keep=9"
+        assert f"keeps {kept}. To change" in outcome.output
+    changes = [row["settings"] for row in jsonl.read(outcome.run.decisions_file)]
+    assert changes == [{"train.steps": 3, "optim.beta1": 0.7}, {"train.steps": 4}]
+
+    output = run("train.steps=5", "optim.schedule=cosine", *mine).output
+    assert "optim.schedule=wsd" not in output
+    assert jsonl.read(outcome.run.decisions_file)[-1]["settings"]["optim.schedule"] == "cosine"
+
+
+def test_a_branch_and_an_export_begin_again_if_the_parent_deletes_their_checkpoint(
+    ftgpt, run, tmp_path, monkeypatch
+):
+    settings = [ONE, BLOCKING, "checkpoint.keep=1", "spike.enabled=false", "audit.every=0"]
+    parent = run(*settings, "train.steps=1").run
+    read = Storage.read
+
+    def train_first(*arguments):
+        monkeypatch.setattr(Storage, "read", read)
+        run(*settings, f"train.steps={parent.saved_step() + 1}")
+        return read(*arguments)
+
+    monkeypatch.setattr(Storage, "read", train_first)
+    assert "has step 2 of" in ftgpt("branch", parent.path, tmp_path / "branch")
+    monkeypatch.setattr(Storage, "read", train_first)
+    assert "step 3 is in" in ftgpt("export", parent.path, tmp_path / "out")
 
 
 def test_branches_follow_their_parent_until_they_are_changed(ftgpt, parent, tmp_path):

@@ -1,3 +1,4 @@
+import re
 import sys
 from dataclasses import asdict
 
@@ -8,14 +9,14 @@ from support import ROOT, inject
 import gpt
 from configs import Config, keys
 from ft import InputError, RunDir
-from ftgpt import command_line
+from ftgpt import command_line, run_settings
 
 
 @pytest.fixture
 def parse(monkeypatch):
     def parse(*overrides):
         monkeypatch.setattr(sys, "argv", ["train.py"])
-        return command_line.parse(overrides)
+        return command_line.parse_all(overrides)[0].config
 
     return parse
 
@@ -41,7 +42,7 @@ def test_each_point_of_a_sweep_has_folders_named_for_its_values(monkeypatch, tmp
     def folders(*overrides):
         monkeypatch.setattr(sys, "argv", ["train.py"])
         points = command_line.parse_all(["-m", *overrides])
-        return [(point.run.dir, point.checkpoint.dir) for point in points]
+        return [(point.config.run.dir, point.config.checkpoint.dir) for point in points]
 
     monkeypatch.chdir(tmp_path)
     assert folders("seed=1,2", "model.dropout=0.1", "checkpoint.dir=s3://b/") == [
@@ -83,6 +84,46 @@ def test_a_path_stays_as_it_was_typed(parse, name):
     assert parse(f"run.dir={name}").run.dir == name
 
 
+def test_a_name_that_looks_like_a_number_stays_a_name(parse):
+    config = parse("data=hub", "data.path=a", "data.subset=2024_01", "wandb.project=1.10")
+    assert (config.data.subset, config.wandb.project) == ("2024_01", "1.10")
+    swept = command_line.parse_all(["-m", "optim.schedule=choice(wsd,cosine)"])
+    assert [point.config.optim.schedule for point in swept] == ["wsd", "cosine"]
+
+
+def test_hydras_own_folder_is_refused_unless_the_run_has_one_too(parse, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"hydra\.run\.dir .* Set run\.dir=out/a in its place"):
+        parse("hydra.run.dir=out/a")
+    with pytest.raises(InputError, match=r"hydra\.sweep\.dir"):
+        parse("-m", "seed=1,2", "hydra.sweep.dir=out/a")
+    assert parse("hydra.run.dir=out/a", "run.dir=out/b").run.dir == "out/b"
+
+
+GLOBAL = "# @package _global_\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            GLOBAL + "optim: {lrr: 1}",
+            "in experiment/big: unknown key optim.lrr; did you mean optim.lr?",
+        ),
+        (GLOBAL + "train: {steps: 1e4}", "in experiment/big: train.steps: Value '10000.0'"),
+        (GLOBAL + "optim.lr: 1", "write optim.lr as nested keys"),
+        (GLOBAL + "optim:\n\tlr: 1", 'big.yaml", line 3'),
+        ("optim: {lr: 1}", "the very first line must be `# @package _global_`"),
+        ("---\n" + GLOBAL + "optim: {lr: 1}", "the very first line must be `# @package _global_`"),
+    ],
+)
+def test_a_slip_in_ones_own_yaml_is_named(parse, tmp_path, text, message):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/big.yaml").write_text(text)
+    with pytest.raises(InputError, match=re.escape(message)):
+        parse("--config-dir", str(tmp_path), "experiment=big")
+
+
 def test_only_these_keys_are_fixed():
     model = {f"model.{name}" for name in asdict(gpt.GPTConfig())} - {"model.dropout"}
     expected = {"seed", "run.init_from", "data.shuffle", "data.val_fraction", *model}
@@ -100,7 +141,7 @@ def test_a_key_that_an_old_run_lacks_keeps_its_old_behaviour_unless_it_is_named(
     assert parse().parallel.loss == "auto"
     assert parse(old).parallel.loss == "plain"
     assert parse(old, "parallel.loss=auto").parallel.loss == "auto"
-    assert command_line.stored(RunDir(old.partition("=")[2])).parallel.loss == "plain"
+    assert run_settings.first(RunDir(old.partition("=")[2])).parallel.loss == "plain"
     # That run is older than the key watchdog.first_timeout, which this preset sets.
     assert parse("experiment=chaos").watchdog.first_timeout == 120
     assert parse(old, "experiment=chaos").watchdog.first_timeout == 600

@@ -3,13 +3,15 @@
 import json
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import LLAMA, flip_bit, inject
+from support import FTGPT, LLAMA, flip_bit, inject, private_namespace
 
+import ft
 import gpt
 from ft import harness
 from gpt.models.llama import LlamaConfig
@@ -107,6 +109,50 @@ def test_files_that_a_new_run_refuses_still_serve_a_run_that_has_begun(run, ftgp
     assert run(*tune, "train.steps=3").run.events("restore")[-1]["step"] == 2
     ftgpt("replay", begun.path, "--into", tmp_path / "again")
     assert harness.first_difference(begun.path, tmp_path / "again") is None
+
+
+@pytest.mark.parametrize("tokenizer", ["byte", "char"])
+def test_init_from_takes_the_model_and_the_tokenizer_of_its_run(
+    run, ftgpt, small, tmp_path, tokenizer
+):
+    """These keys change no tensor's shape, so only the loss can show that they were forgotten."""
+    shape = [
+        "model=llama",
+        "model.n_embd=16",
+        "model.n_head=4",
+        "model.n_kv_head=2",
+        "model.rope_theta=7",
+    ]
+    quick = ["launch.nproc=1", "train.steps=4"]
+    parent = run(*shape, *quick, f"data.tokenizer={tokenizer}", name="parent").run
+    command = [setting for setting in small if not setting.startswith("model.")]
+    command += [*quick, f"run.init_from={parent.path}", "optim.lr=0"]
+    for name, preset in ("child", []), ("llama", ["model=llama"]):
+        output = ftgpt("train", *command, *preset, f"run.dir={tmp_path / name}")
+        assert re.search(r"from \S+parent: .*model.rope_theta=7.0", output)
+        assert ft.RunDir(tmp_path / name).steps()[4]["val_loss"] == parent.steps()[4]["val_loss"]
+    shutil.copytree(parent.path / "checkpoints", tmp_path / "elsewhere/saves")
+
+    new = [*command, f"run.dir={tmp_path}/new"]
+    assert "has model.arch=llama" in ftgpt("train", *new, "model=mini", status=2)
+    outside = f"run.init_from={tmp_path}/elsewhere/saves/step-00000004"
+    assert "is outside its run's folder" in ftgpt("train", *new, outside, status=2)
+    other = {"byte": "char", "char": "byte"}[tokenizer]
+    prepared = ftgpt("prepare", *small, f"data.tokenizer={other}").split()[-1]
+    refusal = ftgpt("train", *new, "data=tokens", f"data.path={prepared}", status=2)
+    assert "was trained with other tokens" in refusal
+
+    shutil.rmtree(parent.path / "checkpoints")
+    ftgpt("train", *command, f"run.dir={tmp_path}/child", "train.steps=5")
+
+
+def test_an_export_onto_a_full_disk_is_refused(reference, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    small_disk = private_namespace("--mount", f"mount -t tmpfs -o size=40k tmpfs {disk}")
+    command = [*small_disk, FTGPT, "export", reference, disk / "out"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert re.fullmatch("error: cannot write to .*No space left.*", result.stderr.splitlines()[-1])
 
 
 def test_weights_trained_on_other_tokens_get_a_warning_whose_advice_works(run, reference):

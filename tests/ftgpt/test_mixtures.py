@@ -1,7 +1,6 @@
 """Runs on mixtures: changes of the sources on resume, and what is refused."""
 
 import json
-import shlex
 import shutil
 
 import pytest
@@ -9,6 +8,7 @@ from support import BLOCKING, LLAMA, call_train, inject, write_text
 
 import ft
 from ft import harness
+from ft.records import jsonl
 from ftgpt import command_line
 
 SEQUENCE = 13  # tokens, as in SMALL
@@ -160,14 +160,14 @@ def test_a_resume_refuses_what_would_change_a_source_and_changes_nothing(ftgpt, 
     assert "lacks data=mix" in ftgpt("train", *single, status=2)
     assert files() == before
 
-    # `train` drops a source that its command leaves out, but not in silence.
-    without_c = [override for override in command if ".c." not in override]
-    output = ftgpt("train", *without_c, "train.steps=3", "data.mix.a.weight=9")
-    assert "DOES NOT NAME: data.mix.c.weight was 2.0 and is now 0.0." in output
-    assert "the new data.mix.a.weight has no effect" in output
-    repair = shlex.split(output.partition("put the old values back: ftgpt ")[2].splitlines()[0])
-    output = ftgpt(*repair, "train.steps=4", "data.phases=[{step: 4, weights: {b: 1}}]")
-    assert "the weights are {a: 9.0, b: 1.0, c: 2.0}" in output
+    # `train` keeps a source, and the phases, that its command leaves out.
+    without_c = [override for override in command if ".c." not in override and override != phases]
+    refused = ftgpt("train", *without_c, "train.steps=3", "data.mix.a.weight=9", status=2)
+    assert "data.mix.a.weight would have no effect, because the phase of step 2" in refused
+    assert "data.mix.c.weight=2.0" in ftgpt("train", *without_c, "train.steps=3")
+    assert jsonl.read(run.decisions_file)[-1]["settings"] == {"train.steps": 3}
+    output = ftgpt("resume", run.path, "train.steps=4", "data.phases=[{step: 4, weights: {b: 1}}]")
+    assert "the weights are {a: 5.0, b: 1.0, c: 2.0}" in output
     assert "repeat the earlier ones: [{step: 2, weights: {a: 1.0}}]" in output
 
 

@@ -49,6 +49,16 @@ def test_each_document_has_the_logits_that_it_has_alone_in_a_model_with_no_mask(
 
 
 @each_architecture
+@pytest.mark.parametrize("shows_bos", [True, False], ids=["new run", "earlier release"])
+def test_a_document_sees_a_bos_that_is_the_end_of_text_id_too(config, shows_bos):
+    masked, plain = build(replace(config, mask_shows_bos=shows_bos), True), build(config, False)
+    masked.set_end_of_text(END, begin_of_text=[END])
+    document = [END, 3, 4] if shows_bos else [3, 4]
+    together = masked(torch.tensor([[END, 1, 2, END, END, 3, 4]]))
+    torch.testing.assert_close(together[:, -len(document) :], plain(torch.tensor([document])))
+
+
+@each_architecture
 def test_the_fused_loss_and_sampling_obey_the_mask(config):
     model = build(config, True)
     tokens = torch.tensor([[1, 2, END, 3, 4], [5, 6, END, 3, 4]])

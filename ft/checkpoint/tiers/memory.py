@@ -3,18 +3,25 @@
 Each run has a folder in `checkpoint.memory_dir`. A *slot* in it is a pair of files:
 `NAME.safetensors` holds a shard, and `NAME.json` is its manifest. The manifest is removed before
 the shard is overwritten, and written again afterwards. So a shard that has a manifest is complete.
+
+Every user of the node can make a folder in /dev/shm, under any name. So a folder is used only while
+it belongs to this user, and nobody else can enter it.
 """
 
 import contextlib
+import errno
 import fcntl
 import mmap
 import os
 import shutil
+import stat
+import time
 import uuid
 from collections.abc import Collection
 from pathlib import Path
 
 import psutil
+import xxhash
 
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, SnapshotManifest
@@ -23,11 +30,39 @@ from ft.records.run_dir import RunDir
 # This file holds the path of the run's folder, and is locked while the run is using the slots.
 _OWNER = "run-dir.txt"
 _REPLICA = "replica"
+# A run folder that is not at its path may be unmounted or renamed, and come back.
+ORPHAN_AFTER_S = 7 * 24 * 3600
 
 
 def is_replica(slot: str) -> bool:
     """Return whether the slot with this name holds a shard that another node sent."""
     return slot.startswith(_REPLICA)
+
+
+def _is_private(folder: Path) -> bool:
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    return is_ours and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+
+
+def _make_private(folder: Path) -> None:
+    """Make the folder if it is missing. Raises PermissionError if it is not private."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_private(folder):
+        problem = "it is not a folder of this user's alone; delete it, or set checkpoint.memory_dir"
+        raise PermissionError(errno.EACCES, problem, str(folder))
+
+
+def _run_folder_of(folder: Path, run_id: str) -> Path | None:
+    """Return the run folder that has used this folder in RAM, if it still has that run."""
+    with contextlib.suppress(OSError):
+        run = RunDir(os.fsdecode((folder / _OWNER).read_bytes()))
+        if run_id.encode() in run.environment_file.read_bytes():
+            return run.path
+    return None
 
 
 class Slot:
@@ -50,10 +85,12 @@ class Slot:
     def reopen(self) -> mmap.mmap:
         """Remove the manifest, which marks the slot as incomplete, and return the buffer."""
         if self._path:
-            self._path.with_suffix(".json").unlink(missing_ok=True)
+            is_private = _is_private(self._path.parent)
+            if is_private:
+                self._path.with_suffix(".json").unlink(missing_ok=True)
             # If someone deleted the file, the old mapping would still work, but no restart could
             # find the snapshots in it. So make the file again.
-            if not (self._in_file and self._path.exists()):
+            if not (self._in_file and is_private and self._path.exists()):
                 self._in_file = self._map(self._path)
         if not self._buffer:
             # Without a file the shard cannot survive a kill, but it can still go on to storage.
@@ -63,7 +100,7 @@ class Slot:
     def _map(self, path: Path) -> bool:
         """Create the file and map it into memory. Returns whether that worked."""
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _make_private(path.parent)
             with path.open("w+b") as file:
                 # Allocate the pages now, while a full tmpfs is an error that we can handle. Later,
                 # writing to a page that it cannot supply would kill the process with SIGBUS.
@@ -79,6 +116,8 @@ class Slot:
         if self._path and self._in_file:
             partial = self._path.with_suffix(".partial")
             try:
+                if not _is_private(partial.parent):
+                    raise FileNotFoundError(errno.ENOENT, "its folder was removed")
                 partial.write_text(manifest_json)
                 partial.replace(self._path.with_suffix(".json"))
                 self.problem = None
@@ -92,7 +131,20 @@ class Memory:
     def __init__(self, config: CheckpointConfig, run: RunDir) -> None:
         self._run = run
         self._root = Path(config.memory_dir).expanduser()
-        self.path = self._root / f"ftgpt-{run.environment()['run_id']}"
+        self.path = self._choose_folder(run.environment()["run_id"])
+
+    def _choose_folder(self, run_id: str) -> Path:
+        """A copy of a run folder has the original's id, but must leave its snapshots alone."""
+        usual = self._root / f"ftgpt-{run_id}"
+        path_hash = xxhash.xxh3_64_hexdigest(os.fsencode(self._run.path.resolve()))
+        of_a_copy = self._root / f"ftgpt-{run_id}-{path_hash}"
+        if _is_private(of_a_copy):
+            return of_a_copy
+        user = _run_folder_of(usual, run_id) if _is_private(usual) else None
+        return of_a_copy if user and not user.samefile(self._run.path) else usual
+
+    def _files(self, pattern: str) -> list[Path]:
+        return sorted(self.path.glob(pattern)) if _is_private(self.path) else []
 
     def reserve(self, need: int, cleanup: contextlib.ExitStack) -> str | None:
         """Create the folder, and check that it has room for `need` bytes. Returns why not.
@@ -101,7 +153,7 @@ class Memory:
         """
         try:
             self._remove_orphans()
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _make_private(self.path)
             owner = cleanup.enter_context((self.path / _OWNER).open("w"))
             fcntl.flock(owner, fcntl.LOCK_SH)
             owner.write(str(self._run.path.resolve()))
@@ -110,7 +162,10 @@ class Memory:
         except OSError as error:
             return str(error)
         if room < need:
-            return f"they need {need / 1e6:,.1f} MB, and {self._root} has {room / 1e6:,.1f} MB"
+            problem = f"they need {need / 1e6:,.1f} MB, and {self._root} has {room / 1e6:,.1f} MB"
+            if orphans := " ".join(map(str, self._orphans())):
+                problem += f". If their runs are gone for good, delete {orphans}"
+            return problem
         return None
 
     def new_slot(self, size: int, *, replica: bool = False) -> Slot:
@@ -120,7 +175,7 @@ class Memory:
     def _room(self) -> int:
         """Return the bytes that this run could use here, including those that it uses now."""
         held = 0
-        for file in self.path.glob("*.safetensors"):
+        for file in self._files("*.safetensors"):
             with contextlib.suppress(FileNotFoundError):
                 held += file.stat().st_size
         return held + min(shutil.disk_usage(self.path).free, psutil.virtual_memory().available)
@@ -129,7 +184,7 @@ class Memory:
         """Return each complete slot's manifest as JSON, and a problem for each damaged manifest."""
         manifests = {}
         problems = []
-        for file in sorted(self.path.glob("*.json")):
+        for file in self._files("*.json"):
             try:
                 manifest = SnapshotManifest.from_json(file.read_bytes(), file)
                 manifests[file.stem] = manifest.to_json()
@@ -150,29 +205,35 @@ class Memory:
 
     def slots(self) -> set[str]:
         """Return the names of all slots in the folder, complete or not."""
-        return {file.stem for file in self.path.glob("*") if file.name != _OWNER}
+        return {file.stem for file in self._files("*") if file.name != _OWNER}
 
     def drop(self, slots: Collection[str]) -> None:
         """Delete these slots. Each manifest goes first, so that none is left without its shard."""
-        for slot in slots:
+        for slot in slots if _is_private(self.path) else ():
             for suffix in ".json", ".partial", ".safetensors":
                 with contextlib.suppress(OSError):
                     (self.path / f"{slot}{suffix}").unlink()
 
     def remove(self) -> None:
         """Delete the run's whole folder in RAM."""
-        shutil.rmtree(self.path, ignore_errors=True)
+        if _is_private(self.path):
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def _remove_orphans(self) -> None:
-        """Delete the snapshots of runs whose run folder is gone, or they stay until a reboot."""
-        for folder in self._root.glob("ftgpt-*"):
-            with contextlib.suppress(OSError), (folder / _OWNER).open("rb") as owner:
-                run_dir = os.fsdecode(owner.read())
-                if not run_dir:
-                    continue  # that run is just starting
-                # If that run is in progress, this raises an OSError, and its folder stays.
-                fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                run_id = folder.name.removeprefix("ftgpt-")
-                record = RunDir(run_dir).environment_file
-                if not record.exists() or run_id.encode() not in record.read_bytes():
+        """Delete the snapshots of runs that are long gone, or they would stay until a reboot."""
+        for folder in self._orphans():
+            with contextlib.suppress(OSError):
+                if time.time() - folder.stat().st_mtime > ORPHAN_AFTER_S:
                     shutil.rmtree(folder)
+
+    def _orphans(self) -> list[Path]:
+        """Return this user's folders whose run is not in progress, and not at its path."""
+        orphans = []
+        for folder in filter(_is_private, self._root.glob("ftgpt-*")):
+            with contextlib.suppress(OSError), (folder / _OWNER).open("rb") as owner:
+                if folder == self.path or not owner.read():
+                    continue  # that run is just starting
+                fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if it is in progress
+                if not _run_folder_of(folder, folder.name.split("-")[1]):
+                    orphans.append(folder)
+        return orphans

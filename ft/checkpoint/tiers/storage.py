@@ -30,7 +30,7 @@ T = TypeVar("T")
 RETRY_AFTER_S = (0.1, 0.5, 2.5)  # the pauses before the second, third and fourth try of a call
 # These errors are correct answers from a working storage, so another try would not help.
 _NOT_RETRIED = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
-_OWNER = "run-id.txt"
+OWNER_FILE = "run-id.txt"
 # A shard, a manifest, or the temporary file of either. Group 1 is a shard's generation.
 _OUR_FILE = re.compile(rf"\.?(?:{SHARD_NAME.pattern}|{re.escape(NAME)})(?:\.\w+\.partial)?")
 
@@ -100,19 +100,40 @@ class Storage:
                 raise self._unreachable(error) from error
             raise InputError(f"cannot write to checkpoint.dir={self.root}: {error}") from error
 
-    def claim(self, run_id: str) -> None:
-        """Mark this storage as one run's, so that another is refused even before the first save."""
+    # Whose storage this is. `ft.checkpoint.ownership` decides that.
+
+    def owner(self) -> bytes | None:
+        """Return the content of `run-id.txt`, or None if there is no such file."""
         try:
-            self._backend.write(_OWNER, bytearray(run_id.encode()), exclusive=True)
-        except FileExistsError:
-            if self._backend.read(_OWNER) != run_id.encode():
-                raise InputError(
-                    f"{self.root} is another run's (see {_OWNER}); set another checkpoint.dir"
-                ) from None
+            return bytes(_retrying(lambda: self._backend.read(OWNER_FILE)))
+        except _NOT_RETRIED:
+            return None
+        except OSError as error:
+            raise self._unreachable(error) from error
+
+    def set_owner(self, text: bytes, *, is_first: bool) -> None:
+        """Write `run-id.txt`. With `is_first`, raise FileExistsError if another run was faster."""
+        self._backend.write(OWNER_FILE, bytearray(text), exclusive=is_first)
 
     def release(self) -> None:
-        """Undo `claim`."""
-        self._backend.delete(_OWNER)
+        """Undo `set_owner`."""
+        self._backend.delete(OWNER_FILE)
+
+    def check_identity(self, run_id: str) -> None:
+        """Raise Unreachable unless this is still the storage that the run has taken.
+
+        Where a share is not mounted, its path is an empty folder or none. A checkpoint that was
+        written there would be hidden as soon as the share came back.
+        """
+        if (owner := self.owner()) is not None:
+            is_ours = owner.partition(b"\n")[0] == run_id.encode()
+        else:
+            is_ours = any(e.manifest and e.manifest.run_id == run_id for e in self.entries())
+        if not is_ours:
+            raise Unreachable(
+                f"cannot reach {self.root}: this run's {OWNER_FILE} is not there. Is it mounted? "
+                "If it is lost for good, set another checkpoint.dir"
+            )
 
     # Reading
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ft import harness
+from ft.base import credentials
 from ft.errors import Exit, Fatal, InputError
 from ft.records.run_dir import RunDir
 from ft.testing.chaos.faults import KINDS
@@ -282,4 +283,4 @@ def repeat_command(seed: int, count: int, kinds: Sequence[str], arguments: Seque
     flags = [f"--seed={seed}", f"--faults={count}"]
     if kinds:
         flags.append(f"--kinds={','.join(kinds)}")
-    return shlex.join(["ftgpt", "chaos", *flags, *arguments])
+    return shlex.join(["ftgpt", "chaos", *flags, *map(credentials.hide, arguments)])

@@ -240,14 +240,13 @@ def test_arrays_that_are_named_as_something_else_are_left_out(prepare, tmp_path,
     files = {
         "train_input_ids.npy": npy(IDS[:500]),
         "val_input_ids.npy": npy(IDS[500:]),
-        "train_attention_mask.npy": npy([1] * 500, bool),
-        "train_labels.npy": npy(IDS[1:501]),
+        "train_lengths.npy": npy([250, 250]),
         "val_offsets.bin": np.arange(0, 100, 10).tobytes(),
         "train_indexmap_doc_idx.npy": npy([3, 1, 2]),
     }
     corpus = prepare(fill(tmp_path / "in", files), "tokens")
     assert (tokens(corpus), corpus.held_out) == (IDS.tolist(), 100)
-    assert "4 of the arrays are not token ids" in caplog.text
+    assert "3 of the arrays are not token ids" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -271,7 +270,7 @@ def test_a_folder_with_no_token_file_names_what_it_has(prepare, tmp_path):
     ("dtype", "beside"),
     [
         ("<u2", {}),
-        ("<u2", {"index": struct.pack("<2Q", 100, 300), "loss": bytes([1] * 300)}),
+        ("<u2", {"index": struct.pack("<2Q", 100, 300)}),
         ("<u4", {"index": struct.pack("<2Q", 100, 300)}),
         ("<u4", {"metadata": b"owner/name|4\n300\n300 T"}),
         ("<u2", {"metadata": b"gpt2\n300\n300 T"}),

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import tokens
 
 from data import CorpusError
-from data.readers import csv_files, json_files, json_stream, records, sources
+from data.readers import csv_files, json_files, json_stream, records
 
 TEXTS = ["NA", "007", "2024-01-02", 'a, b; "c"\td|e', " two\n\nlines ", "naïve 🙂"]
 CLEAN = [token for text in TEXTS for token in (*text.encode(), 256)]
@@ -268,7 +268,7 @@ def test_memory_does_not_grow_with_the_records(tmp_path, name):
     (tmp_path / name).write_text(content)
     tracemalloc.start()
     try:
-        read = sources.RECORD_READERS[name.removeprefix("a.")]
+        read = json_files.read_json if name == "a.json" else csv_files.read_csv
         assert sum(1 for _ in read(tmp_path / name, "text")) == 2000
         assert tracemalloc.get_traced_memory()[1] < len(content) / 10
     finally:

@@ -5,10 +5,11 @@ import json
 import shutil
 
 import pytest
-from support import DISK_ONLY, NO_REWIND, field, flip_bit, inject
+from support import BLOCKING, DISK_ONLY, NO_REWIND, field, flip_bit, inject
 
 from ft import RunDir, harness
 from ft.records import jsonl
+from ft.testing.step_gate import StepGate
 
 pytestmark = pytest.mark.job
 
@@ -122,11 +123,56 @@ def test_another_runs_checkpoints_are_not_touched(run, tmp_path):
     assert len(list(tmp_path.glob("shared/*/manifest.json"))) == 3
 
 
-def test_forgetting_checkpoint_dir_once_loses_nothing(run, tmp_path):
-    elsewhere = f"checkpoint.dir={tmp_path / 'elsewhere'}"
-    run(elsewhere)
-    assert f"was saved in {tmp_path / 'elsewhere'}" in run("train.steps=13", status=1).output
-    assert field(run(elsewhere, "train.steps=13").run, "restore") == [12]
+def test_a_forgotten_or_mistyped_checkpoint_dir_loses_nothing(run, ftgpt, tmp_path):
+    done = run(f"checkpoint.dir={tmp_path / 'elsewhere'}").run
+    refusal = ftgpt(
+        "resume", done.path, f"checkpoint.dir={tmp_path}/typo", "train.steps=13", status=2
+    )
+    assert f"step 12 was saved in {tmp_path / 'elsewhere'}" in refusal
+    assert not (tmp_path / "typo").exists()
+    assert field(run("train.steps=13").run, "restore") == [12]
+
+
+def test_storage_that_is_unmounted_is_an_outage(run, start, reference, tmp_path):
+    """A folder that is renamed, with an empty one in its place, is what an unmount leaves."""
+    share = tmp_path / "share"
+    settings = [f"checkpoint.dir={share}/saves", "checkpoint.memory_every=1", BLOCKING]
+    gate = StepGate(until=4)
+    gate.write(RunDir(tmp_path / "run"))
+    with start(*settings) as job:
+        job.wait_for("held")
+        share.rename(tmp_path / "unmounted")
+        share.mkdir()
+        StepGate.path(job.run).unlink()
+        assert job.wait() == 75, job.output()
+        assert "run-id.txt is not there. Is it mounted?" in job.output()
+    run(*settings, "checkpoint.memory_every=1", status=75)
+    assert (
+        "Is it mounted?"
+        in run(*settings, f"checkpoint.memory_dir={tmp_path}/none", status=75).output
+    )
+    assert not list(share.iterdir())
+
+    (tmp_path / "unmounted").replace(share)
+    run(*settings)
+    assert job.run.events("restore")[-1]["step"] == 12
+    assert harness.first_difference(reference, job.run.path) is None
+
+
+def test_a_run_does_not_go_past_a_milestone_that_it_cannot_save(run, ftgpt, reference):
+    settings = ["checkpoint.milestone_every=5", "checkpoint.memory_every=1"]
+    begun = run(*settings, "launch.max_restarts=0", inject(("kill", 0, 4)), status=1).run
+    folder(begun, 5).write_text("a file in the folder's place")
+    for _ in "as it trains", "as it resumes from RAM":
+        assert "error: cannot save step 5" in run(*settings, status=1).output
+        assert max(begun.steps()) == 5
+    folder(begun, 5).unlink()
+    run(*settings)
+    assert ftgpt("checkpoints", begun.path).count("ok, milestone") == 2
+    assert harness.first_difference(reference, begun.path) is None
+
+    shutil.rmtree(folder(begun, 5))
+    assert "missing: it was a milestone" in ftgpt("checkpoints", begun.path, status=1)
 
 
 def test_checkpoints_that_were_only_out_of_reach_are_not_deleted(run, tmp_path):
@@ -150,7 +196,15 @@ def test_a_second_run_or_a_copy_cannot_share_a_checkpoint_dir(run, tmp_path):
     shared = f"checkpoint.dir={tmp_path / 'shared'}"
     run(shared, "launch.max_restarts=0", inject(("kill", 0, 1)), status=1)  # it has saved nothing
     assert "is another run's" in run(shared, name="second", status=2).output
-    shutil.copytree(run(shared).run.path, tmp_path / "copy")
+    run(shared).run.path.rename(tmp_path / "renamed")
+    shutil.copytree(tmp_path / "renamed", tmp_path / "copy")
     assert "is a copy of" in run(shared, "train.steps=13", name="copy", status=2).output
-    shutil.rmtree(tmp_path / "run")  # so it was a move
-    assert field(run(shared, "train.steps=13", name="copy").run, "restore") == [12]
+    shutil.copytree(tmp_path / "shared", tmp_path / "own")
+    assert field(run(shared, "train.steps=13", name="renamed").run, "restore") == [12]
+
+    # Both pieces of advice work. But a copy cannot go back to the original's storage.
+    run(f"checkpoint.dir={tmp_path / 'own'}", "train.steps=14", name="copy")
+    run(shared, "train.steps=15", name="copy", status=2)
+    shutil.copytree(tmp_path / "renamed", tmp_path / "moved")
+    (tmp_path / "shared/run-id.txt").unlink()
+    assert field(run(shared, "train.steps=14", name="moved").run, "restore") == [12, 13]

@@ -2,8 +2,10 @@
 
 import errno
 import itertools
+import os
 import shutil
 import sys
+import time
 
 import pytest
 from support import (
@@ -20,6 +22,7 @@ from support import (
 )
 
 from ft import RunDir, harness
+from ft.checkpoint.tiers import memory
 from ft.records import jsonl
 from ftgpt import cli
 
@@ -102,14 +105,41 @@ def test_a_copy_of_a_run_does_not_resume_the_originals_later_snapshots(run, ever
     run(*dies, inject(("kill", 0, 9)), "optim.lr=0.1", status=1)
     copy = run(*every_step, name="copy").run
     assert [(row["step"], row["source"]) for row in copy.events("restore")] == [(3, "disk")]
+    assert field(run(*every_step).run, "restore")[-1] == 8  # and it has left them alone
 
 
-def test_the_memory_of_a_deleted_run_is_freed_by_the_next(run, every_step, ram):
-    dies = [*every_step, "launch.max_restarts=0", inject(("kill", 0, 3))]
-    kept = run(*dies, name="kept", status=1).run
-    shutil.rmtree(run(*dies, name="deleted", status=1).run.path)
-    run(*every_step)
-    assert [folder.name for folder in ram.iterdir()] == [f"ftgpt-{kept.environment()['run_id']}"]
+def test_the_memory_of_a_run_that_is_away_stays_for_a_week(run, every_step, ram, tmp_path):
+    dies = [*every_step, "launch.nproc=1", "launch.max_restarts=0", inject(("kill", 0, 3))]
+    folders = {}
+    for name in "old", "old and gone", "away":
+        run_id = run(*dies, name=name, status=1).run.environment()["run_id"]
+        folders[name] = ram / f"ftgpt-{run_id}"
+    for name in "old and gone", "away":
+        (tmp_path / name).rename(tmp_path / f"{name}, elsewhere")
+    for name in "old", "old and gone":
+        os.utime(folders[name], (0, time.time() - memory.ORPHAN_AFTER_S - 60))
+    run(*every_step, "launch.nproc=1", "train.steps=1")
+    assert set(ram.iterdir()) == {folders["old"], folders["away"]}
+
+
+@pytest.mark.parametrize("flaw", ["open to others", "a link", "another user's"])
+def test_a_folder_that_is_not_private_is_neither_read_nor_written(run, every_step, ram, flaw):
+    settings = [*every_step, BLOCKING, "launch.nproc=1"]
+    run(*settings, "launch.max_restarts=0", inject(("kill", 0, 6)), status=1)
+    (folder,) = ram.iterdir()
+    if flaw == "open to others":
+        folder.chmod(0o777)
+    elif flaw == "a link":
+        folder.symlink_to(folder.rename(ram / "target"))
+    elif os.geteuid() == 0:
+        os.chown(folder, 65534, 65534)
+    else:
+        pytest.skip("only root can give a folder away")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    outcome = run(*settings)
+    assert "it is not a folder of this user's alone" in outcome.output
+    assert [(row["step"], row["source"]) for row in outcome.run.events("restore")] == [(3, "disk")]
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
 def small_disk(folder, size):
@@ -152,7 +182,7 @@ def test_retention_keeps_the_last_the_milestones_and_one_to_rewind_to(run):
     ]
     begun = run(*settings, "launch.max_restarts=0", inject(("kill", 0, 8)), status=1).run
     (begun.path / "checkpoints" / "step-00000007" / "notes.txt").write_text("mine")
-    run(*DISK_ONLY, "checkpoint.every=1", "checkpoint.keep=2", "spike.rewind=3")
+    run(*settings, "checkpoint.milestone_every=0", "spike.enabled=true", "spike.rewind=3")
     whole = sorted(int(f.parent.name[5:]) for f in begun.path.glob("checkpoints/*/manifest.json"))
     assert whole == [5, 9, 10, 11, 12]
     assert [f.name for f in begun.path.glob("checkpoints/step-00000007/*")] == ["notes.txt"]

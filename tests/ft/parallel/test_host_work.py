@@ -129,7 +129,9 @@ def test_a_step_has_two_reads_and_under_a_hundred_launches(small, tmp_path, monk
     settings += ["model=gpt2", "train.global_batch=2", "train.micro_batch=1", "launch.nproc=1"]
     settings += ["checkpoint.every=0", "checkpoint.memory_every=0", "optim.clip=0.01"]
     with pytest.raises(ft.Fatal, match="counted"):
-        startup.start(command_line.parse([*settings, f"run.dir={tmp_path}"]), count_the_second_step)
+        startup.start(
+            command_line.parse_all([*settings, f"run.dir={tmp_path}"])[0], count_the_second_step
+        )
     (counts,) = ft.RunDir(tmp_path).events("counts")
     assert counts["reads"] == ["cpu", "cpu"]  # the norm, and the losses
     assert {"aten._foreach_mul_.Scalar", "aten._fused_adamw_.default"} < set(counts["launches"])

@@ -89,17 +89,19 @@ def test_so_does_a_rollback_that_is_killed_while_saves_run_in_the_background(run
     assert harness.first_difference(reference.path, other.path) is None
 
 
-def test_a_rollback_whose_checkpoint_is_damaged_uses_the_oldest_whole_one(run, healed):
+def test_a_rollback_whose_checkpoint_is_damaged_stops_with_nothing_decided(run, healed):
     settings = [*healed[0], *DISK_ONLY, "launch.nproc=1", "optim.min_lr_ratio=1"]
     begun = run(*settings, "train.steps=30").run
     steps = [entry.step for entry in Storage.last_used_by(begun).entries()]
     assert steps == [30, 27, 24]
-    for step in 27, 24:
-        flip_bit(next(begun.path.glob(f"checkpoints/step-{step:08}/*.safetensors")))
-    outcome = run(*settings)
-    assert "is whole, so the run goes back only to step 30" in outcome.output
-    assert [step for step, _, _ in skips(outcome.run)] == [30]
-    assert field(outcome.run, "finish") == [30, 45]
+    shards = [next(begun.path.glob(f"checkpoints/step-{n:08}/*.safetensors")) for n in (27, 24)]
+    for shard in shards:
+        flip_bit(shard)
+    assert "no checkpoint up to that step is whole" in run(*settings, status=1).output
+    for shard in shards:  # the backup
+        flip_bit(shard)
+    run(*settings)
+    assert skips(begun) == skips(healed[1])
 
 
 def test_a_listed_range_is_left_out_as_a_rollback_leaves_it(run, healed):
