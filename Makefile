@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many interpreters, and each would otherwise compile the source again.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 2
 INSTALLED := .venv/.installed
 TORCHFT := .venv/torchft/torchft/__init__.py
 # The GPU targets install nothing, so that they run on a GPU image with its own torch. They use
@@ -44,10 +46,10 @@ pack-gpu: $(INSTALLED) ## Pack what a GPU image without a network lacks. PACK_FO
 		--target $(PACK)/$(PACK_FOR) --requirement tests/gpu/packages.txt
 
 test: $(INSTALLED) ## Run every test
-	$(BIN)/pytest -n 2 $(value ARGS)
+	$(PYTEST) $(value ARGS)
 
 test-fast: $(INSTALLED) ## Run the tests that start no training job
-	$(BIN)/pytest -n 2 -m "not job" $(value ARGS)
+	$(PYTEST) -m "not job" $(value ARGS)
 
 test-gpu: ## Run jobs under faults on one GPU and compare the bytes, within 8 minutes
 	@exec $(WITH_PACK) $(GPU_PYTHON) tests/gpu/run_on_gpu.py $(value ARGS)

@@ -22,6 +22,7 @@ from ft.errors import InputError
 from ft.records import backlog, checksums, durable, jsonl, provenance
 from ft.records.decisions import INHERITED, DecisionLog
 from ft.records.generations import Generation
+from ft.records.place import Place
 from ft.records.run_dir import RunDir
 
 
@@ -85,7 +86,8 @@ def _fill(
     origin = {"step": step, "reached": max(parent.steps(since=sys.maxsize), default=step)}
     _write_identity(branch, parent, final, origin, storage_dir)
     if storage_dir:
-        owner = Owner.of(branch, storage)._replace(folder=str(final.path.resolve()))
+        place = Place.of(branch)._replace(folder=str(final.path.resolve()))
+        owner = Owner.of(branch, storage)._replace(place=place)
         try:
             storage.set_owner(owner.text(), is_first=True)
         except FileExistsError:
@@ -104,9 +106,9 @@ def _fill(
     branch.log_event("branch", step=step, parent=str(parent.path.resolve()))
     if manifest:
         storage.commit(_as_the_branchs(manifest, files, branch))
-        place = {"dir": storage_dir} if storage_dir else {}
+        where = {"dir": storage_dir} if storage_dir else {}
         branch.log_event(
-            "checkpoint", step=step, tier="disk", milestone=manifest.milestone, **place
+            "checkpoint", step=step, tier="disk", milestone=manifest.milestone, **where
         )
     if branch.events_file in backlog.flush():
         raise OSError(f"cannot write to {branch.events_file}")

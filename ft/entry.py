@@ -137,7 +137,7 @@ def start(spec: RunSpec) -> Exit:
         spec.device_type = node_checks.choose_device(spec.device, spec.launch, run)
         world_size = _largest_world_size(spec)
         if spec.compiles():
-            node_checks.check_compiler(spec.device_type)
+            node_checks.check_compiler(spec.device_type, spec.launch, run)
         if keeps_folder:
             stack.enter_context(run.lock(shared=spec.launch.node_range()[1] > 1))
             run.update_index()  # if an old run has none, read its log now, with no watchdog

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import psutil
 import torch
@@ -53,15 +53,20 @@ class Job:
         self._event_log = self.run.follow(self.run.events_file)
         self._events: list[jsonl.Row] = []
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
+        self.process = self._start(command, self._output, popen)
+        self._known_processes = {psutil.Process(self.process.pid)}
+
+    def _start(
+        self, command: Sequence[str], output: IO[bytes], popen: dict[str, Any]
+    ) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
-            stdout=self._output,
+            stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
             **popen,
         )
-        self._known_processes = {psutil.Process(self.process.pid)}
 
     def __enter__(self) -> Self:
         return self

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from configs import keys
 from configs.schema import Config
 from data import CorpusError
 from data.remote import UnreachableError
@@ -97,7 +98,10 @@ def _request_for(point: composing.Composed, resumes: bool) -> Request:
     notes = init_from.adopt(point, begun)
     config = composing.typed(point.values)
     if begun:
-        config, kept = run_settings.keep_unnamed(config, named, begun)
-        notes += kept
+        kept = run_settings.settings_to_keep(config, point, begun)
+        config = keys.replace(config, kept)
+        notes += run_settings.notes_on(kept, begun)
+        if run_settings.named_so_far(begun) is None:
+            named |= kept.keys()  # an earlier command must have named them
     validate(config)
     return Request(config, named, notes)

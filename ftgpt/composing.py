@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import difflib
+import functools
 import io
 import os
 import re
@@ -36,6 +37,7 @@ from ftgpt.validate import check_source_name
 from gpt import ModelConfig, architectures
 
 _BASE = "_stored"  # the name under which `compose_onto` gives Hydra a run's config
+_EMPTY = "_empty"  # a preset that sets nothing
 _SWEEP_FUNCTION = re.compile(r"(choice|range|sort|shuffle|tag)\(.*\)")
 
 
@@ -73,23 +75,33 @@ class Composed:
     overrides: list[str]
     presets: dict[str, str]
     hydra_dirs: dict[str, str]
+    flags: list[str] = field(default_factory=list)  # those that tell Hydra where the files are
 
     def chosen(self, group: str) -> set[str]:
-        """Return the keys of `model` or `data` that the user has set.
+        """Return the keys of a group that the command line or a file of the user's sets."""
+        set_keys = named_keys(self.overrides) | self.keys_in_files
+        return {key for key in self.values[group] if f"{group}.{key}" in set_keys}
 
-        Those are the keys that the command line names, and those to which an experiment or a
-        file of the user's gives another value than the group's preset in `configs` does.
+    @functools.cached_property
+    def keys_in_files(self) -> set[str]:
+        """The keys that the YAML files set, apart from the `model` and `data` presets in `configs`.
+
+        Their values cannot show that, because a file may set a key to its default. So Hydra
+        composes the files again, with no schema under them.
         """
-        preset = Path(configs.__file__).parent / group / f"{self.presets.get(group)}.yaml"
-        usual = asdict(_HydraSchema())[group]
-        if preset.exists():
-            usual |= yaml.safe_load(preset.read_bytes())
-        named = named_keys(self.overrides)
-        return {
-            key
-            for key, value in self.values[group].items()
-            if f"{group}.{key}" in named or value != usual.get(key)
-        }
+        store = ConfigStore.instance()
+        choices = [each for each in self.overrides if named_keys([each]) <= self.presets.keys()]
+        for group in "model", "data":
+            if (Path(configs.__file__).parent / group / f"{self.presets.get(group)}.yaml").exists():
+                store.store(_EMPTY, {}, group=group)
+                choices.append(f"{group}={_EMPTY}")
+        choices += ["hydra.run.dir=.", "hydra.output_subdir=null"]
+        store.store("schema", {})
+        try:
+            (point,) = _run_hydra([*self.flags, *choices], resolves=False)
+        finally:
+            store.store("schema", _HydraSchema)
+        return set(keys.flatten(point.values))
 
 
 def named_keys(overrides: Sequence[str]) -> set[str]:
@@ -99,9 +111,14 @@ def named_keys(overrides: Sequence[str]) -> set[str]:
 
 def compose(arguments: Sequence[str]) -> list[Composed]:
     """Compose each point of a sweep. There is none if Hydra only printed, as for `--cfg`."""
-    _refuse_a_shadowed_config(arguments)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag, short in ("--config-dir", "-cd"), ("--config-name", "-cn"), ("--config-path", "-cp"):
+        parser.add_argument(flag, short, nargs="?")
+    flags, _ = parser.parse_known_args(arguments)
+    _refuse_a_shadowed_config(flags)
     points = _run_hydra(arguments)
     for point in points:
+        point.flags = [f"--{k.replace('_', '-')}={v}" for k, v in vars(flags).items() if v]
         _refuse_hydras_folder(point)
     return points
 
@@ -159,14 +176,15 @@ def _without_interpolations(value: Any) -> Any:
 # Running Hydra
 
 
-def _run_hydra(arguments: Sequence[str]) -> list[Composed]:
+def _run_hydra(arguments: Sequence[str], resolves: bool = True) -> list[Composed]:
     collected: list[tuple[DictConfig, Composed]] = []
 
     def collect(config: DictConfig) -> None:
         # `${hydra:...}` can be resolved only in here. But Hydra prints a traceback for anything
         # raised in here, so an error is dropped, and `to_container` below raises it again.
         with contextlib.suppress(OmegaConfBaseException):
-            OmegaConf.resolve(config)
+            if resolves:
+                OmegaConf.resolve(config)
         own = HydraConfig.get()
         dirs = {"hydra.run.dir": own.run.dir, "hydra.sweep.dir": own.sweep.dir}
         changed_dirs = {key: folder for key, folder in dirs.items() if folder != "."}
@@ -181,7 +199,7 @@ def _run_hydra(arguments: Sequence[str]) -> list[Composed]:
         with mock.patch.object(sys, "argv", argv), _own_sweeps(), _printing_no_credentials():
             hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
         for config, point in collected:
-            values = OmegaConf.to_container(config, throw_on_missing=True)
+            values = OmegaConf.to_container(config, throw_on_missing=resolves)
             point.values = typing.cast(dict[str, Any], values)
     return [point for _, point in collected]
 
@@ -258,12 +276,8 @@ def _holds_text(key: str) -> bool:
 # Refusals
 
 
-def _refuse_a_shadowed_config(arguments: Sequence[str]) -> None:
+def _refuse_a_shadowed_config(flags: argparse.Namespace) -> None:
     """Hydra prefers our config.yaml to one in `--config-dir`, and would ignore that in silence."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config-dir", "-cd", nargs="?")
-    parser.add_argument("--config-name", "-cn", nargs="?")
-    flags, _ = parser.parse_known_args(arguments)
     if not flags.config_dir or flags.config_name not in ("config", "config.yaml", None):
         return
     folder = RunDir(flags.config_dir)
@@ -309,7 +323,8 @@ def _explain(error: Exception) -> str:
         typed = error.override.lstrip("+")
         return f"cannot read {typed!r}: write key=value, or \"key='value'\" for symbols"
     if isinstance(error, MissingConfigException) and error.options:
-        return f"there is no {error.missing_cfg_file}; choose from {', '.join(error.options)}"
+        options = [name for name in error.options if name not in (_BASE, _EMPTY)]
+        return f"there is no {error.missing_cfg_file}; choose from {', '.join(options)}"
     if first_line.startswith("Ambiguous value"):
         return f"{first_line}. To sweep over the values, use `ftgpt train --multirun`"
 

@@ -20,8 +20,11 @@ import gpt
 from configs import keys
 from configs.schema import Config
 from data.tokenizer import ByteTokenizer, CharTokenizer, NoTokenizer, stored_tokenizer
+from ft.checkpoint import ownership
+from ft.checkpoint.tiers.storage import Storage
 from ft.config_checks import STORAGE
 from ft.errors import Stopped
+from ft.records.place import has_run
 from ft.records.settings import show
 from ftgpt import composing, run_settings
 from ftgpt.composing import Composed
@@ -96,12 +99,19 @@ def _has_text(data_values: dict[str, Any]) -> bool:
 
 
 def _parent_of(source: str) -> ft.RunDir | None:
-    """Return the run at `source`, or the run whose folder holds the checkpoint at `source`."""
-    folder = Path(source).expanduser()
-    if (folder / "manifest.json").exists():
-        folder = folder.resolve().parent.parent
-    parent = ft.RunDir(folder)
-    return parent if parent.environment_file.exists() else None
+    """Return the run at `source`, or the run of the checkpoint at `source` if it can be found."""
+    if not STORAGE.holds(source):
+        return None  # `validate` says what is wrong
+    if ft.RunDir(source).environment_file.exists():
+        return ft.RunDir(source)
+    try:
+        weights = ft.Weights.at(source)
+    except ft.InputError as error:
+        raise ft.InputError(f"run.init_from: {error}") from error
+    around = Path(weights.root).resolve().parent
+    if has_run(around, weights.manifest().run_id):
+        return ft.RunDir(around)
+    return ownership.run_of(Storage(weights.root))
 
 
 def _tokenizer_of(parent: ft.RunDir) -> str | None:
@@ -121,25 +131,21 @@ def _is_char_tokenizer(name: str | None) -> bool:
 
 def _require_own_model_and_tokenizer(source: str, point: Composed, needs_tokenizer: bool) -> None:
     """A checkpoint alone has only shapes, and many models and tokenizers fit those."""
-    if not STORAGE.holds(source):
-        return  # `validate` says what is wrong
-    try:
-        ft.Weights.at(source)
-    except ft.InputError as error:
-        raise ft.InputError(f"run.init_from: {error}") from error
-    has_model = point.chosen("model") or "model" in composing.named_keys(point.overrides)
-    if not has_model or (needs_tokenizer and _has_text(point.values["data"])):
+    has_model = "n_head" in point.chosen("model") or "model" in composing.named_keys(
+        point.overrides
+    )
+    lacks_tokenizer = needs_tokenizer and _has_text(point.values["data"])
+    if STORAGE.holds(source) and (not has_model or lacks_tokenizer):
         raise ft.InputError(
-            f"run.init_from={source} is outside its run's folder, so nothing says which model and "
-            "tokenizer it has. Give the run's folder, or set that run's model keys and "
+            f"the run of run.init_from={source} cannot be found, so nothing says which model and "
+            "tokenizer it has. Give the run's folder, or set all its model keys and "
             "data.tokenizer, as in model=tiny data.tokenizer=byte"
         )
 
 
 def _recorded_model_and_tokenizer(source: str, run: ft.RunDir) -> tuple[dict[str, Any], str | None]:
     first = run_settings.first(run)
-    # A decision may have changed the dropout since. `keep_unnamed` gives the value in force.
-    model = asdict(first.model) | {"dropout": gpt.ModelConfig.dropout}
+    model = asdict(run_settings.in_force(run).model)
     tokenizer = first.data.tokenizer
     pinned = run.environment()["init_from"]
     is_local_model = pinned.get("revision") is None and tokenizer == source.removeprefix(HUB_PREFIX)

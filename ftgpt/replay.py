@@ -46,7 +46,10 @@ def check(
             raise ft.InputError(f"{run.path} has steps 1 to {reached}, so not {first} to {last}")
 
         spec = ReplaySpec(_for_replay(cfg, scratch), original, range(first, last + 1))
-        spec.device_type = device.resolve(cfg.train.device)
+        try:
+            spec.device_type = device.resolve(provenance.device_type(run))
+        except device.NoGpuError as error:
+            raise ft.InputError(f"only a GPU can repeat the bits of {run.path}: {error}") from error
         nproc = device.ranks(spec.device_type, nproc)
         _, spec.corpus = resume.open_data(run, overrides)
         for caveat in _caveats(cfg, run, original, nproc):
@@ -175,7 +178,7 @@ class ReplaySession(ft.Session):
 
 def _caveats(cfg: Config, run: ft.RunDir, original: Original, nproc: int) -> Iterator[str]:
     """Yield each reason why this replay may differ from a run that was sound."""
-    stack_now = provenance.describe(cfg.train.device)["stack"]
+    stack_now = provenance.describe(provenance.device_type(run))["stack"]
     if any(row["stack"] != stack_now for row in (run.environment(), *run.events("stack_changed"))):
         yield "the run had other software or another processor"
     if train.CODE.changes(run) or run.events("code_changed"):

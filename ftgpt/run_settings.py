@@ -22,6 +22,7 @@ from ft import InputError, RunDir
 from ft.checkpoint.tiers.storage import Storage
 from ft.records.decisions import DecisionLog, Settings
 from ftgpt import composing, source_records
+from ftgpt.composing import Composed
 from ftgpt.run_kind import require_train_run
 
 # These belong to one node or to one launch, so a later launch does not inherit them.
@@ -136,10 +137,10 @@ def _resolve_paths(config: Config, base: Path) -> None:
         config.checkpoint.dir = resolved(config.checkpoint.dir)
 
 
-def keep_unnamed(config: Config, named: Collection[str], run: RunDir) -> tuple[Config, list[str]]:
-    """Return the config with which `ftgpt train` resumes a run, and a note of what it has kept.
+def settings_to_keep(config: Config, point: Composed, run: RunDir) -> Settings:
+    """Return the settings of a run that `ftgpt train` must keep, where `config` has other values.
 
-    A key keeps the value that it has in the run, unless the command sets it. A preset sets a key
+    A key keeps the value that it has in the run, unless the command sets it. A YAML file sets a key
     too, so that an edit of an experiment takes effect, but not one that a command has named before.
     """
     current = in_force(run)
@@ -147,11 +148,15 @@ def keep_unnamed(config: Config, named: Collection[str], run: RunDir) -> tuple[C
     asked = keys.flatten(asdict(config))
     defaults = keys.flatten(asdict(defaults_for(asdict(config))))
     added_since = keys.keys_added_since(run.first_config())
+    named = composing.named_keys(point.overrides)
     named_before = named_so_far(run)
 
     def is_set(key: str) -> bool:
-        is_from_a_preset = asked[key] != defaults.get(key) and key not in added_since
-        return _is_named(key, named) or (is_from_a_preset and not _is_named(key, named_before))
+        if _is_named(key, named):
+            return True
+        if named_before is None or _is_named(key, named_before) or key in added_since:
+            return False
+        return asked[key] != defaults.get(key) or key in point.keys_in_files
 
     kept = {
         key: value
@@ -162,10 +167,19 @@ def keep_unnamed(config: Config, named: Collection[str], run: RunDir) -> tuple[C
         kept |= _left_out_sources(config.data, current.data, named)
     elif config.data.source != current.data.source:
         kept.pop("data.phases", None)  # such a launch is refused later, with the true cause
-    shown = [key for key in kept if keys.kind_of(key) is Kind.DECISION or not keys.source_of(key)]
-    settings = shlex.join(f"{key}={_as_override(kept[key])}" for key in shown)
-    note = f"{run.path} keeps {settings}. To change a key, name it on the command line"
-    return keys.replace(config, kept), [note] if kept else []
+    return kept
+
+
+def notes_on(kept: Settings, run: RunDir) -> list[str]:
+    """Tell the user of the kept settings that a command could change. Of a source, its weight."""
+    shown = [
+        f"{key}={_as_override(value)}"
+        for key, value in kept.items()
+        if keys.kind_of(key) is Kind.DECISION
+        or (keys.kind_of(key) is Kind.OPERATIONAL and not keys.source_of(key))
+    ]
+    note = f"{run.path} keeps {shlex.join(shown)}. To change a key, name it on the command line"
+    return [note] if shown else []
 
 
 def _is_kept(key: str, added_since: Collection[str]) -> bool:
@@ -190,17 +204,10 @@ def _left_out_sources(asked: DataConfig, current: DataConfig, named: Collection[
     return keys.flatten({"data": {"mix": left_out}})
 
 
-def named_so_far(run: RunDir) -> set[str]:
-    """Return the keys that the run's commands have named.
-
-    Earlier releases did not record them. Then any key that lacks its default may have been named.
-    """
+def named_so_far(run: RunDir) -> set[str] | None:
+    """Return the keys that the run's commands have named. Earlier releases did not record them."""
     launch = run.last_launch()
-    if launch and "named" in launch:
-        return set(launch["named"])
-    values = keys.flatten(launch["config"] if launch else run.first_config()) | decided(run)
-    defaults = keys.flatten(asdict(defaults_for(run.first_config())))
-    return {key for key, value in values.items() if value != defaults.get(key)}
+    return set(launch["named"]) if launch and "named" in launch else None
 
 
 def _as_override(value: Any) -> str:

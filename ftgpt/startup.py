@@ -112,8 +112,11 @@ class GptRunSpec(RunSpec):
     def record_launch(self, run: ft.RunDir) -> None:
         if isinstance(self.corpus, data.Mixture):
             source_records.write(run, self._recorded_sources(run), self.corpus, self.cfg.data)
-        named = self._named | (run_settings.named_so_far(run) if run.has_begun() else set())
-        run.record_last_launch(self.config(), Path.cwd(), sorted(named))
+        named_before = run_settings.named_so_far(run) if run.has_begun() else set()
+        # `resume` cannot find out what the commands of an earlier release have named.
+        is_unknown = named_before is None and self._resume
+        named = None if is_unknown else sorted(self._named.union(named_before or ()))
+        run.record_last_launch(self.config(), Path.cwd(), named)
 
     def warnings(self, run: ft.RunDir, world_size: int) -> Iterator[str]:
         yield from run_settings.warn_of_weights(self.cfg, run)

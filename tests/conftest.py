@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support import ENDLESS, SMALL, TRAIN, call_train, write_text
+from warm_server import WarmJob
 
 import data
 import ft
@@ -81,7 +82,7 @@ def start(small, tmp_path):
 
     def start(*overrides, command=TRAIN, name="run", **popen):
         folder = tmp_path / name
-        return harness.Job([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
+        return WarmJob([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
 
     return start
 

@@ -15,7 +15,7 @@ from ft.parallel import device
 from ft.records import provenance
 from ft.records.run_dir import RunDir
 
-_ADVICE = "Use a node whose GPUs work, or set train.device=cpu"
+_ADVICE = "Use a node whose GPUs work, or set train.device=cpu on all nodes"
 # The variable that names each device's compiler, and the programs that torch tries without it.
 _COMPILERS = {"cuda": ("CC", ["gcc", "clang"]), "cpu": ("CXX", ["g++"])}
 
@@ -64,7 +64,7 @@ def warn_of_unused_gpus(asked: str, chosen: str, run: RunDir) -> None:
         )
 
 
-def check_compiler(device_type: str) -> None:
+def check_compiler(device_type: str, config: LaunchConfig, run: RunDir) -> None:
     """Refuse a node on which `torch.compile` would fail in every rank, at every restart."""
     variable, usual = _COMPILERS[device_type]
     programs = [os.environ[variable]] if os.environ.get(variable) else usual
@@ -75,7 +75,8 @@ def check_compiler(device_type: str) -> None:
         missing = f"Python's header {header}"
     else:
         return
-    raise InputError(
+    may_have_sound_nodes = config.node_range()[1] > 1 and run.environment_file.exists()
+    raise (Stopped if may_have_sound_nodes else InputError)(
         f"torch.compile needs {missing}, which this node lacks. On Debian or Ubuntu, install g++ "
         "and python3-dev. To do without, set parallel.compile=false parallel.loss=plain"
     )

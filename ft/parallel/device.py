@@ -105,7 +105,10 @@ def ranks(device_type: str, asked: int | None) -> int:
         return asked or CPU_RANKS
     gpus = torch.cuda.device_count()
     if asked and asked > gpus:
-        raise NoGpuError(f"launch.nproc={asked} needs as many GPUs, and this node has {gpus}")
+        raise NoGpuError(
+            f"launch.nproc={asked} needs as many GPUs, and this node has {gpus}. "
+            "If it should have no more, lower launch.nproc"
+        )
     return asked or gpus
 
 
@@ -131,9 +134,13 @@ def claim(device_type: str, local_rank: int) -> torch.device:
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise NoGpuError(f"torch no longer sees GPU {local_rank}")
-    torch.cuda.set_device(local_rank)
     claimed = torch.device("cuda", local_rank)
-    compile_cache.settle_attention_kernels(claimed)
+    try:
+        torch.cuda.set_device(local_rank)
+        compile_cache.settle_attention_kernels(claimed)
+    except RuntimeError as error:  # no model is here yet, so another process has the card
+        cause = str(error).partition("\n")[0]
+        raise NoGpuError(f"cannot use GPU {local_rank}: {cause}") from error
     return claimed
 
 

@@ -74,14 +74,14 @@ def test_train_keeps_the_settings_that_its_command_leaves_out(run, tmp_path):
     mine = [ONE, "experiment=mine", "--config-dir", tmp_path]
     run("train.steps=2", "optim.schedule=wsd", "checkpoint.keep=9", "optim.lr=0.002", *mine)
 
-    # An edit of the preset takes effect, but not for a key that a command has named.
-    preset.write_text("# @package _global_\noptim: {lr: 0.03, beta1: 0.7}")
+    # An edit takes effect, even to the default. But not for a key that a command has named.
+    preset.write_text("# @package _global_\noptim: {lr: 0.03, beta1: 0.9}")
     for steps in 3, 4:
         outcome = run(f"train.steps={steps}", *mine)
         kept = "optim.lr=0.002 optim.schedule=wsd optim.eps=1.0e-06 checkpoint.keep=9"
         assert f"keeps {kept}. To change" in outcome.output
     changes = [row["settings"] for row in jsonl.read(outcome.run.decisions_file)]
-    assert changes == [{"train.steps": 3, "optim.beta1": 0.7}, {"train.steps": 4}]
+    assert changes == [{"train.steps": 3, "optim.beta1": 0.9}, {"train.steps": 4}]
 
     output = run("train.steps=5", "optim.schedule=cosine", *mine).output
     assert "optim.schedule=wsd" not in output

@@ -124,25 +124,30 @@ def test_init_from_takes_the_model_and_the_tokenizer_of_its_run(
         "model.rope_theta=7",
     ]
     quick = ["launch.nproc=1", "train.steps=4"]
-    parent = run(*shape, *quick, f"data.tokenizer={tokenizer}", name="parent").run
+    saves = [f"checkpoint.dir={tmp_path}/saves"]
+    parent = run(*shape, *quick, f"data.tokenizer={tokenizer}", *saves, name="parent").run
     command = [setting for setting in small if not setting.startswith("model.")]
     command += [*quick, f"run.init_from={parent.path}", "optim.lr=0"]
-    for name, preset in ("child", []), ("llama", ["model=llama"]):
-        output = ftgpt("train", *command, *preset, f"run.dir={tmp_path / name}")
-        assert re.search(r"from \S+parent: .*model.rope_theta=7.0", output)
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/tune.yaml").write_text("# @package _global_\nmodel: {dropout: 0.0}")
+    others = ["model=llama", f"run.init_from={tmp_path}/saves/step-00000004", "experiment=tune"]
+    for name, own in ("child", []), ("llama", [*others, f"--config-dir={tmp_path}"]):
+        output = ftgpt("train", f"run.dir={tmp_path / name}", *command, *own)
+        assert ("model.dropout=0.1" in output) == (name == "child")
+        assert re.search(r"from \S+: .*model.rope_theta=7.0", output)
         assert ft.RunDir(tmp_path / name).steps()[4]["val_loss"] == parent.steps()[4]["val_loss"]
-    shutil.copytree(parent.path / "checkpoints", tmp_path / "elsewhere/saves")
+    shutil.copytree(tmp_path / "saves/step-00000004", tmp_path / "elsewhere/saves/step-00000004")
 
     new = [*command, f"run.dir={tmp_path}/new"]
     assert "has model.arch=llama" in ftgpt("train", *new, "model=mini", status=2)
     outside = f"run.init_from={tmp_path}/elsewhere/saves/step-00000004"
-    assert "is outside its run's folder" in ftgpt("train", *new, outside, status=2)
+    assert "cannot be found" in ftgpt("train", *new, outside, status=2)
     other = {"byte": "char", "char": "byte"}[tokenizer]
     prepared = ftgpt("prepare", *small, f"data.tokenizer={other}").split()[-1]
     refusal = ftgpt("train", *new, "data=tokens", f"data.path={prepared}", status=2)
     assert "was trained with other tokens" in refusal
 
-    shutil.rmtree(parent.path / "checkpoints")
+    shutil.rmtree(tmp_path / "saves")
     ftgpt("train", *command, f"run.dir={tmp_path}/child", "train.steps=5")
 
 

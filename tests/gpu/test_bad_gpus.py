@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT, field
 
 import ft
@@ -51,7 +52,7 @@ def test_a_broken_driver_costs_one_node(nodes, reference, tmp_path, asked):
 
 
 @pytest.mark.job
-def test_a_run_on_gpus_moves_to_the_cpu_only_if_asked(start, run, tmp_path):
+def test_a_run_on_gpus_moves_to_the_cpu_only_if_asked(start, run, ftgpt, tmp_path):
     settings = [*EAGER, "train.device=auto", "launch.nproc=1", "inject=[{kind: hang, step: 5}]"]
     with start(*settings, **with_driver(tmp_path / "broken")) as job:
         job.wait_for("inject")
@@ -63,6 +64,8 @@ def test_a_run_on_gpus_moves_to_the_cpu_only_if_asked(start, run, tmp_path):
         assert job.wait() == 75
         assert "trains on GPUs, and torch sees none here" in job.output()
     assert max(job.run.steps()) == 4
+    if not torch.cuda.is_available():
+        assert "only a GPU can repeat the bits" in ftgpt("replay", job.run.path, status=2)
     assert run(*settings, "train.device=cpu").run.events("finish")
 
 
@@ -108,3 +111,22 @@ def test_a_node_that_cannot_compile_is_refused_before_the_launch(run, tmp_path, 
     outcome = run("parallel.loss=fused", status=2)
     assert f"torch.compile needs {lacks}" in outcome.output
     assert not outcome.run.path.exists()
+
+
+def test_such_a_node_does_not_end_a_job_that_others_have_begun(reference, monkeypatch):
+    monkeypatch.setenv("CXX", "/no/compiler")
+    with pytest.raises(ft.Fatal, match="needs the compiler") as caught:
+        node_checks.check_compiler("cpu", ft.LaunchConfig(nnodes="1:2"), ft.RunDir(reference))
+    assert caught.value.status == 75
+
+
+def test_a_card_that_another_process_fills_is_that_nodes_failure(monkeypatch):
+    def set_device(_):
+        raise RuntimeError("CUDA error: out of memory\nMore advice")
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.set_device", set_device)
+    monkeypatch.setattr("torch.use_deterministic_algorithms", lambda _: None)
+    with pytest.raises(device.NoGpuError, match=r"cannot use GPU 0: CUDA error: out of memory$"):
+        device.claim("cuda", 0)

@@ -25,9 +25,10 @@ import xxhash
 
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, SnapshotManifest
+from ft.records.place import Place, has_run
 from ft.records.run_dir import RunDir
 
-# This file holds the path of the run's folder, and is locked while the run is using the slots.
+# This file holds the run folder's inode and path, and is locked while the run is using the slots.
 _OWNER = "run-dir.txt"
 _REPLICA = "replica"
 # A run folder that is not at its path may be unmounted or renamed, and come back.
@@ -56,13 +57,13 @@ def _make_private(folder: Path) -> None:
         raise PermissionError(errno.EACCES, problem, str(folder))
 
 
-def _run_folder_of(folder: Path, run_id: str) -> Path | None:
-    """Return the run folder that has used this folder in RAM, if it still has that run."""
-    with contextlib.suppress(OSError):
-        run = RunDir(os.fsdecode((folder / _OWNER).read_bytes()))
-        if run_id.encode() in run.environment_file.read_bytes():
-            return run.path
-    return None
+def _user_of(folder: Path) -> Place | None:
+    """Return where the run folder was that last used this folder in RAM."""
+    try:
+        inode, _, path = (folder / _OWNER).read_bytes().rpartition(b"\0")
+    except OSError:
+        return None
+    return Place(os.fsdecode(path), int(inode) if inode else None) if path else None
 
 
 class Slot:
@@ -140,8 +141,8 @@ class Memory:
         of_a_copy = self._root / f"ftgpt-{run_id}-{path_hash}"
         if _is_private(of_a_copy):
             return of_a_copy
-        user = _run_folder_of(usual, run_id) if _is_private(usual) else None
-        return of_a_copy if user and not user.samefile(self._run.path) else usual
+        user = _user_of(usual) if _is_private(usual) else None
+        return of_a_copy if user and not user.is_now(self._run) else usual
 
     def _files(self, pattern: str) -> list[Path]:
         return sorted(self.path.glob(pattern)) if _is_private(self.path) else []
@@ -156,7 +157,8 @@ class Memory:
             _make_private(self.path)
             owner = cleanup.enter_context((self.path / _OWNER).open("w"))
             fcntl.flock(owner, fcntl.LOCK_SH)
-            owner.write(str(self._run.path.resolve()))
+            place = Place.of(self._run)
+            owner.write(f"{place.inode}\0{place.folder}")
             owner.flush()
             room = self._room()
         except OSError as error:
@@ -231,9 +233,10 @@ class Memory:
         orphans = []
         for folder in filter(_is_private, self._root.glob("ftgpt-*")):
             with contextlib.suppress(OSError), (folder / _OWNER).open("rb") as owner:
-                if folder == self.path or not owner.read():
+                user = _user_of(folder)
+                if folder == self.path or not user:
                     continue  # that run is just starting
                 fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if it is in progress
-                if not _run_folder_of(folder, folder.name.split("-")[1]):
+                if not has_run(user.folder, folder.name.split("-")[1]):
                     orphans.append(folder)
         return orphans

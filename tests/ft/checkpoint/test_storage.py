@@ -197,8 +197,10 @@ def test_a_second_run_or_a_copy_cannot_share_a_checkpoint_dir(run, tmp_path):
     run(shared, "launch.max_restarts=0", inject(("kill", 0, 1)), status=1)  # it has saved nothing
     assert "is another run's" in run(shared, name="second", status=2).output
     run(shared).run.path.rename(tmp_path / "renamed")
-    shutil.copytree(tmp_path / "renamed", tmp_path / "copy")
-    assert "is a copy of" in run(shared, "train.steps=13", name="copy", status=2).output
+    for name in "copy", "run":
+        shutil.copytree(tmp_path / "renamed", tmp_path / name)
+        assert "is a copy of" in run(shared, "train.steps=13", name=name, status=2).output
+    shutil.rmtree(tmp_path / "run")
     shutil.copytree(tmp_path / "shared", tmp_path / "own")
     assert field(run(shared, "train.steps=13", name="renamed").run, "restore") == [12]
 
@@ -208,3 +210,10 @@ def test_a_second_run_or_a_copy_cannot_share_a_checkpoint_dir(run, tmp_path):
     shutil.copytree(tmp_path / "renamed", tmp_path / "moved")
     (tmp_path / "shared/run-id.txt").unlink()
     assert field(run(shared, "train.steps=14", name="moved").run, "restore") == [12, 13]
+
+
+def test_a_copy_cannot_take_the_checkpoints_inside_the_original(run, tmp_path):
+    original = run("train.steps=2", "launch.nproc=1").run
+    shutil.copytree(original.path, tmp_path / "copy")
+    inside = f"checkpoint.dir={original.path}/checkpoints"
+    assert "is a copy of" in run(inside, name="copy", status=2).output

@@ -103,9 +103,12 @@ def test_a_copy_of_a_run_does_not_resume_the_originals_later_snapshots(run, ever
     run(*dies, inject(("kill", 0, 5)), status=1)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     run(*dies, inject(("kill", 0, 9)), "optim.lr=0.1", status=1)
+    (tmp_path / "run").rename(tmp_path / "renamed")
     copy = run(*every_step, name="copy").run
     assert [(row["step"], row["source"]) for row in copy.events("restore")] == [(3, "disk")]
-    assert field(run(*every_step).run, "restore")[-1] == 8  # and it has left them alone
+    assert (
+        field(run(*every_step, name="renamed").run, "restore")[-1] == 8
+    )  # and it has left them alone
 
 
 def test_the_memory_of_a_run_that_is_away_stays_for_a_week(run, every_step, ram, tmp_path):
