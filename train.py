@@ -14,12 +14,14 @@ import data
 import ft
 import gpt
 from configs import Config, keys
-from ft import launcher
+from ft.launcher.local import fork_server
+from ft.launcher.local.worker import exit_at_once, torchrun_rank
 from ft.parallel import device, elastic
+from ft.records.provenance import Code
 from ftgpt import command_line, corpora, data_plan, init_from, startup
 
 # The run warns if it resumes with other versions of these files.
-CODE = ft.Code(__file__, "configs", "data", "ft", "ftgpt", "gpt")
+CODE = Code(__file__, "configs", "data", "ft", "ftgpt", "gpt")
 
 
 def build_model(session: ft.Session | ft.Standby, cfg: Config, corpus: corpora.Data) -> gpt.Model:
@@ -149,18 +151,18 @@ def warm_up(standby: ft.Standby, cfg: Config, corpus: corpora.Data) -> None:
     stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
     inputs, targets = stream.batch(0, cfg.train.micro_batch)
     model(standby.to_device(inputs), standby.to_device(targets)).backward()
-    optimizer.step(cfg.optim.lr, optimizer.grad_norm())
+    optimizer.step(cfg.optim.lr, grad_norm=1.0)
 
 
 def main() -> int:
     def start() -> int:
         return command_line.run(lambda request: startup.start(request, train))
 
-    if launcher.torchrun_rank() is not None:
-        launcher.exit_at_once(start)
-    launcher.fork_now()  # workers are forked from a copy of this process, which has torch imported
+    if torchrun_rank() is not None:
+        exit_at_once(start)
+    fork_server.fork_now()  # workers are forked from a copy of this process, which has torch
     return start()
 
 
 if __name__ == "__main__":
-    sys.exit(launcher.run_as_module(__file__).main())
+    sys.exit(fork_server.run_as_module(__file__).main())

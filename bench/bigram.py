@@ -30,7 +30,7 @@ def score(cfg: Config) -> int:
     np.add.at(counts, (training_tokens[:-1], training_tokens[1:]), 1)
     probabilities = counts / counts.sum(axis=1, keepdims=True)
 
-    inputs, targets = stream.held_out(cfg.eval.sequences, cfg.eval.sequences)[0]  # as one batch
+    inputs, targets = stream.validation(cfg.eval.sequences, cfg.eval.sequences).batch(0)
     loss = -np.log(probabilities[inputs.numpy(), targets.numpy()]).mean()
     print(f"bigram validation loss: {loss:.4f}")
     return 0

@@ -4,14 +4,18 @@ A module that is built on this one takes train.py's overrides. `Workspace.measur
 returns the values that it reported.
 """
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import data
 import ft
 import train
 from configs import Config
-from ft import entry, launcher
+from ft import entry
+from ft.launcher.cluster.election import elect_first_node
+from ft.launcher.local import fork_server
 from ft.rank import Rank
 from ftgpt import command_line, startup
 
@@ -31,8 +35,18 @@ def main(measure: Measure, launches: int = 1) -> int:
                 return status
         return ft.Exit.FINISHED
 
-    launcher.fork_now()
+    fork_server.fork_now()
     return command_line.run(launch_all)
+
+
+@contextlib.contextmanager
+def joined(config: ft.LaunchConfig, folder: str | Path) -> Iterator[ft.RunDir]:
+    """Be one of the launchers in `folder`, for a measurement of the launchers alone."""
+    run = ft.RunDir(folder)
+    with contextlib.ExitStack() as stack:
+        with elect_first_node(config, run, {}, stack):
+            pass
+        yield run
 
 
 def train_step(trainer: train.Trainer, step: ft.Step) -> None:

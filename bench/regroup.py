@@ -24,7 +24,9 @@ from typing import NoReturn
 
 import ft
 from bench.figures import header, machine, number, row
+from bench.inside import joined
 from bench.workspace import PRIVATE_NETWORK, interruptible
+from ft.launcher import agent
 from ft.launcher.cluster import network
 from ft.launcher.local import fork_server
 from ft.records import jsonl
@@ -74,7 +76,7 @@ class Launchers:
     def _be_launcher(self, name: str) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            ft.launcher.fork_now()
+            fork_server.fork_now()
             least = max(self._count - SEVERAL, 1)
             config = ft.LaunchConfig(
                 nnodes=f"{least}:{self._count}",
@@ -83,8 +85,9 @@ class Launchers:
                 endpoint=self._endpoint,
                 max_restarts=100,  # these workers make no step, which would give restarts back
             )
-            with (run := ft.RunDir(self._folder)).lock(shared=True):
-                ft.launch(config, 1, run, sleep_and_beat, self._folder / "workers.jsonl")
+            with joined(config, self._folder) as run:
+                log = self._folder / "workers.jsonl"
+                agent.launch(config, 1, run, sleep_and_beat, log, watchdog=ft.WatchdogConfig())
         except Exception:
             traceback.print_exc()
         finally:

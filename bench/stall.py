@@ -23,6 +23,7 @@ from bench import inside
 from bench.figures import Comparison, header, median, number, row
 from bench.workspace import Measured, Workspace
 from configs import Config
+from ft.checkpoint.restore import find_checkpoint
 from ft.parallel.sharding import local_rows
 from ft.rank import Rank
 from ft.spike.detector import Detector
@@ -167,7 +168,7 @@ def _time_restores(rank: Rank, trainer: Trainer, tiers: ft.CheckpointConfig) -> 
     parts = {**trainer.state, "stream": trainer.stream, "detector": Detector(trainer.cfg.spike)}
     for _ in range(RESTORES):
         began = time.perf_counter()
-        found = ft.find_checkpoint(tiers, rank.generation, rank.group)
+        found = find_checkpoint(tiers, rank.generation, rank.group)
         found.load(parts, rank.group)
         milliseconds = 1e3 * (time.perf_counter() - began)
         inside.report(trainer.session, f"restore from {found.source}", milliseconds)

@@ -18,7 +18,13 @@ import torch
 import ft
 import gpt
 from bench.figures import header, number, row
+from bench.inside import joined
 from bench.workspace import environment_with, interruptible
+from ft.launcher import agent
+from ft.launcher.local import fork_server
+from ft.parallel import sharding
+from ft.parallel.gradients import Gradients
+from ft.parallel.group import Group
 from ft.parallel.sum_plan import bytes_between_nodes
 
 RANKS_ON_A_NODE = 4
@@ -77,11 +83,11 @@ def _connect_and_launch(folder: str) -> int:
 
 
 def _launch(folder: str) -> int:
-    ft.launcher.fork_now()
+    fork_server.fork_now()
     config = ft.LaunchConfig(nnodes="2", addr=_own_interface(), max_restarts=0)
-    with (run := ft.RunDir(folder)).lock(shared=True):
+    with joined(config, folder) as run:
         watchdog = ft.WatchdogConfig(timeout=600)
-        return ft.launch(config, RANKS_ON_A_NODE, run, _count, folder, watchdog=watchdog)
+        return agent.launch(config, RANKS_ON_A_NODE, run, _count, folder, watchdog=watchdog)
 
 
 def _own_interface() -> str:
@@ -89,7 +95,7 @@ def _own_interface() -> str:
 
 
 def _count(folder: str) -> int:
-    group = ft.Group.join("cpu")
+    group = Group.join("cpu")
     torch.set_num_threads(1)
     measured = {name: _gradient_bytes(config, group) for name, config in SUMS.items()}
     if group.rank == 0:
@@ -98,13 +104,13 @@ def _count(folder: str) -> int:
     return ft.Exit.FINISHED
 
 
-def _gradient_bytes(config: ft.ParallelConfig, group: ft.Group) -> float:
+def _gradient_bytes(config: ft.ParallelConfig, group: Group) -> float:
     """The model is one FSDP unit, so a step gathers its weights once, as a forward pass does."""
     with torch.device("meta"):
         model = gpt.GPTConfig(block_size=8).build(VOCABULARY)
-    ft.shard(model, [], config, group)
-    ft.initialise(model.named_parameters(), model.init_tensor, seed=0)
-    gradients = ft.Gradients(model, config, group)
+    sharding.shard(model, [], config, group)
+    sharding.initialise(model.named_parameters(), model.init_tensor, seed=0)
+    gradients = Gradients(model, config, group, warn=print)
     tokens = torch.zeros(1, 8, dtype=torch.int64)
 
     def step() -> None:
@@ -112,7 +118,7 @@ def _gradient_bytes(config: ft.ParallelConfig, group: ft.Group) -> float:
             gradients.add(model(tokens, tokens))
 
     def forward_pass() -> None:
-        with ft.inference(model):
+        with sharding.inference(model):
             model(tokens, tokens)
 
     step()  # this opens the connections
@@ -120,7 +126,7 @@ def _gradient_bytes(config: ft.ParallelConfig, group: ft.Group) -> float:
     return sent / sum(parameter.numel() for parameter in model.parameters())
 
 
-def _bytes_during(action: Callable[[], None], group: ft.Group) -> int:
+def _bytes_during(action: Callable[[], None], group: Group) -> int:
     """The bytes through this node's interface, in both directions and with all their headers."""
 
     def so_far() -> int:

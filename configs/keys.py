@@ -56,8 +56,6 @@ _OPERATIONAL = {
 _OLD_BEHAVIOUR = {
     "parallel.loss": "plain",
     "model.mask_shows_bos": False,
-    "audit.strict": False,
-    "launch.standby": False,
 }
 
 

@@ -47,7 +47,8 @@ class Corpus:
         tokens: The number of tokens, including the held-out ones.
         shard_tokens: The number of tokens in each of ftgpt's own shards, except the last.
         vocab_size: The number of ids that the tokenizer has.
-        fingerprint: The result of `hash_tokens`. A run resumes only on the same fingerprint.
+        fingerprint: A hash of the tokens, however they are stored.
+            A run resumes only on the same fingerprint.
         in_place: Other tools' token files, if the corpus consists of those.
         held_out: The number of tokens at the end that came from validation files.
         hashes_folder: The folder that holds the block hashes, if it is not `folder`.
@@ -215,17 +216,6 @@ class Corpus:
         identity = json.dumps([self.fingerprint, self.vocab_size, self.held_out, layout])
         key = xxhash.xxh3_64_intdigest(identity.encode())
         return BlockHashes(self.hashes_folder or self.folder, self.shards, key)
-
-    def hash_tokens(self) -> str:
-        """Hash the tokens, the vocabulary size and the count of held-out tokens.
-
-        The result does not depend on how the tokens are split into files, or on the files' dtypes.
-        """
-        chunks = ((shard, chunk) for shard in self.shards for chunk in shard.chunks())
-        try:
-            return self._fingerprint_of(chunks)
-        except BadFileError as error:
-            raise self._explain(error) from error
 
     def _fingerprint_of(self, chunks: Iterable[tuple[Shard, Ids]]) -> str:
         checksum = xxhash.xxh3_128(seed=self.vocab_size)

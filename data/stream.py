@@ -138,11 +138,6 @@ class Stream(BaseStream):
         """Return validation batches with up to `sequences` sequences, the same on every call."""
         return Validation({"": self._sequences}, {}, sequences, batch_size)
 
-    def held_out(self, sequences: int, batch_size: int) -> list[tuple[Tensor, Tensor]]:
-        """Read all the batches of `validation`."""
-        validation = self.validation(sequences, batch_size)
-        return [validation.batch(number) for number in range(len(validation))]
-
     def shifts_within(self, count: int) -> bool:
         """Whether the kind of data changes in the next `count` sequences. Only a mixture's can."""
         return False

@@ -13,11 +13,12 @@ import uuid
 from pathlib import Path
 
 from ft.base import credentials
-from ft.checkpoint import CheckpointConfig, Weights
+from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
 from ft.checkpoint.ownership import Owner
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
+from ft.checkpoint.weights import Weights
 from ft.errors import InputError
 from ft.records import backlog, checksums, durable, jsonl, provenance
 from ft.records.decisions import INHERITED, DecisionLog

@@ -21,12 +21,16 @@ from typing import Any
 import psutil
 import torch
 
-from ft import console, launcher, standby, streams
+from ft import console, standby, streams
 from ft.base import credentials
-from ft.checkpoint import CheckpointConfig
+from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.tiers.memory import Memory
 from ft.errors import Exit, Fatal, InputError
-from ft.launcher import LaunchConfig, node_checks, outage, preflight, stop
+from ft.launcher import agent, node_checks, outage, preflight, stop
+from ft.launcher.cluster import election
+from ft.launcher.config import LaunchConfig
+from ft.launcher.local import fork_server
+from ft.launcher.local.worker import exit_at_once, torchrun_rank
 from ft.parallel import device
 from ft.parallel.sharding import ParallelConfig
 from ft.rank import Rank
@@ -35,10 +39,11 @@ from ft.records.run_dir import RunDir
 from ft.records.wandb_mirror import WandbConfig
 from ft.run_spec import GROUPS, RunSpec
 from ft.session import Session
-from ft.spike import AuditConfig, SpikeConfig
+from ft.spike.config import AuditConfig, SpikeConfig
 from ft.standby import Standby
 from ft.testing.inject import Fault
-from ft.watchdog import WatchdogConfig, watching_myself
+from ft.watchdog.config import WatchdogConfig
+from ft.watchdog.torchrun import watching_myself
 
 OVERRIDES = "FTGPT_OVERRIDES"  # a JSON object of dotted keys, which replace `run`'s arguments
 STOPPED_MESSAGE = "stopped; the same command carries on"
@@ -115,9 +120,9 @@ def run(
         return start(spec)
 
     spec.code()  # hash the script now, so that the forked workers inherit the hash
-    if launcher.torchrun_rank() is not None:
-        launcher.exit_at_once(lambda: status_of(check_and_start))
-    launcher.fork_now()
+    if torchrun_rank() is not None:
+        exit_at_once(lambda: status_of(check_and_start))
+    fork_server.fork_now()
     with streams.never_fail_or_block():
         status = status_of(check_and_start)
         if status == Exit.STOPPED:
@@ -128,9 +133,9 @@ def run(
 def start(spec: RunSpec) -> Exit:
     """Take the run folder, and run `work` on this node's ranks until the run ends or stops."""
     run = RunDir(spec.run_dir)
-    torchrun_rank = launcher.torchrun_rank()
+    rank = torchrun_rank()
     deadline = _deadline(spec)
-    keeps_folder = torchrun_rank in (None, 0)
+    keeps_folder = rank in (None, 0)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(outage.stopping_at_an_outage(run))
@@ -147,7 +152,7 @@ def start(spec: RunSpec) -> Exit:
         spec.prepare(run)
 
         # The first node to get here records the launch. The others wait until it has.
-        with launcher.elect_first_node(spec.launch, run, spec.common_settings(), stack) as is_first:
+        with election.elect_first_node(spec.launch, run, spec.common_settings(), stack) as is_first:
             spec.check_inputs(run, is_joining=not is_first)
             is_finished = spec.is_finished(run)
             if not is_finished:
@@ -163,9 +168,9 @@ def start(spec: RunSpec) -> Exit:
         if keeps_folder:
             stack.enter_context(wandb_mirror.mirror(spec.wandb, run))
             stack.enter_context(_logging_errors(run))
-        if torchrun_rank is None:
+        if rank is None:
             return _launch_workers(spec, run, deadline)
-        return _work_under_torchrun(spec, run, torchrun_rank, deadline)
+        return _work_under_torchrun(spec, run, rank, deadline)
 
 
 def work(spec: RunSpec, deadline: float) -> Exit:
@@ -218,7 +223,7 @@ def _logging_errors(run: RunDir) -> Iterator[None]:
 
 
 def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:
-    status = launcher.launch(
+    status = agent.launch(
         spec.launch,
         device.ranks(spec.device_type, spec.launch.nproc),
         run,
@@ -256,9 +261,8 @@ def _tidy_finished_run(spec: RunSpec, run: RunDir) -> None:
 
 def _deadline(spec: RunSpec) -> float:
     """When `launch.time_limit` runs out, in Unix seconds."""
-    if launcher.torchrun_rank() is None:
-        began = time.time()
-    else:  # count from the start of torchrun itself, which outlives its restarts
+    began = time.time()
+    if torchrun_rank() is not None:  # count from the start of torchrun, which outlives its restarts
         began = psutil.Process(os.getppid()).create_time()
     return began + (spec.launch.time_limit or math.inf)
 
@@ -266,7 +270,7 @@ def _deadline(spec: RunSpec) -> float:
 def _largest_world_size(spec: RunSpec) -> int:
     """The most ranks that the job can have. Refuses if any possible size cannot be sharded."""
     least_nodes, most_nodes = spec.launch.node_range()
-    if launcher.torchrun_rank() is not None:
+    if torchrun_rank() is not None:
         if most_nodes > 1:
             raise InputError("launch.nnodes is for ftgpt's own launcher; give torchrun --nnodes")
         if spec.launch.standby is True:

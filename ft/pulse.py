@@ -1,5 +1,5 @@
-"""The released name for three functions of `ft.watchdog.heartbeat`. A `Session` calls them."""
+"""`ft.pulse.tick()`: tells the watchdog that long work of your own has made progress."""
 
-from ft.watchdog.heartbeat import during, enter, tick
+from ft.watchdog.heartbeat import tick
 
-__all__ = ["during", "enter", "tick"]
+__all__ = ["tick"]

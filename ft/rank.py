@@ -1,8 +1,8 @@
 """What a worker keeps from one call of the training function to the next."""
 
-from ft.checkpoint import Checkpoint, find_checkpoint
+from ft.checkpoint.restore import Checkpoint, find_checkpoint
 from ft.errors import InputError
-from ft.launcher import torchrun_rank
+from ft.launcher.local.worker import torchrun_rank
 from ft.launcher.stop import StopRequest
 from ft.parallel import elastic
 from ft.parallel.group import Group
@@ -63,7 +63,7 @@ class Rank:
         is_stopping = any(self.group.gather(bool(self.stop_request)))
         # Do not record new settings if we restarted only to save, or are replaying a spike: the
         # replay needs the original ones.
-        if not is_stopping and not self.generation.timeline.open_triage():
+        if not is_stopping and not self.generation.history.open_triage():
             self._record_decisions(found)
         return Session(self, found, is_stopping)
 
@@ -75,21 +75,21 @@ class Rank:
             elastic.log_if_resized(self.run, self.group.size, found.step)
         follows_parent = self._follows_parent(found.step)
         if not follows_parent:
-            at_once = bool(self._parent and self.generation.timeline.inherited_after(found.step))
+            at_once = bool(self._parent and self.generation.history.inherited_after(found.step))
             elastic.record_changes(
                 self.spec.elastic, self.generation, self.group, first, wanted, found.step, at_once
             )
 
-        position = found.record.values.get("stream.position", 0) if found.record else 0
+        position = found.manifest.values.get("stream.position", 0) if found.manifest else 0
         self.generation.add_ranges(self.group, "skip", self.spec.spike.skip, next_step, position)
         if batch := first.get("train.global_batch"):  # only `ftgpt train` can inject a bad batch
             noise = self.faults.bad_positions(batch)
             self.generation.add_ranges(self.group, "noise", noise, next_step, position)
 
-        in_force = self.generation.timeline.settings(first, next_step)
+        in_force = self.generation.history.settings(first, next_step)
         earlier = [f"{key}={value}" for key, value in in_force.items() if value != wanted[key]]
         if earlier and not follows_parent and self.group.rank == 0:
-            until = self.generation.timeline.unchanged_until(next_step)
+            until = self.generation.history.unchanged_until(next_step)
             self.run.warn(f"steps up to {until} keep their first settings: {', '.join(earlier)}")
 
     def _follows_parent(self, step: int) -> bool:
@@ -99,7 +99,7 @@ class Rank:
         """
         if not self._parent or self.spec.leaves_parent():
             return False
-        log = self.generation.timeline
+        log = self.generation.history
         is_changed = self.wanted_settings != log.settings(self.first_settings) or any(
             row["kind"] in ("settings", "resize") and row["generation"] != INHERITED
             for row in log.decisions

@@ -14,9 +14,9 @@ import xxhash
 
 from ft import config_checks
 from ft.base import credentials
-from ft.checkpoint import CheckpointConfig
+from ft.checkpoint.config import CheckpointConfig
 from ft.errors import Exit, InputError
-from ft.launcher import LaunchConfig
+from ft.launcher.config import LaunchConfig
 from ft.parallel.elastic import ElasticConfig
 from ft.parallel.sharding import ParallelConfig
 from ft.records import provenance
@@ -25,10 +25,10 @@ from ft.records.provenance import Code
 from ft.records.run_dir import RunDir
 from ft.records.settings import flatten
 from ft.records.wandb_mirror import WandbConfig
-from ft.spike import AuditConfig, SpikeConfig
+from ft.spike.config import AuditConfig, SpikeConfig
 from ft.standby import Standby, load_compiler
 from ft.testing.inject import Fault
-from ft.watchdog import WatchdogConfig
+from ft.watchdog.config import WatchdogConfig
 
 if TYPE_CHECKING:
     from ft.rank import Rank

@@ -29,11 +29,12 @@ from torch import Tensor, nn
 
 from ft.base import credentials
 from ft.call_order import Call, CallOrder
-from ft.checkpoint import Checkpoint, Checkpointer
+from ft.checkpoint.checkpointer import Checkpointer
 from ft.checkpoint.parts import Parts, parts_of
+from ft.checkpoint.restore import Checkpoint
 from ft.checkpoint.staging import NotFiniteError
 from ft.errors import Exit, InputError
-from ft.launcher import torchrun_rank
+from ft.launcher.local.worker import torchrun_rank
 from ft.optim.stock import StockOptimizers
 from ft.parallel import compile_cache, device, model_checks, sharding
 from ft.parallel.cursor import Cursor, DataStream
@@ -42,10 +43,12 @@ from ft.parallel.results import ResultExchange
 from ft.parallel.rng import seed_all
 from ft.records.metrics import StepMetrics
 from ft.records.profiler import StepProfiler
-from ft.spike import Guard, not_finite
+from ft.spike import not_finite
 from ft.spike.audit import Audit, AuditFailed
+from ft.spike.guard import Guard
 from ft.step import Step, StepParts, Votes
-from ft.watchdog import Stragglers, heartbeat
+from ft.watchdog import heartbeat
+from ft.watchdog.straggler import Stragglers
 
 if TYPE_CHECKING:
     from ft.rank import Rank
@@ -85,7 +88,7 @@ class Session:
         self.group = rank.group
         self.run = rank.run
         self.step = found.step
-        self.decision_log = rank.generation.timeline
+        self.decision_log = rank.generation.history
         self.settings = self.decision_log.settings(rank.first_settings, found.step + 1)
         for name, value in rank.spec.settings.items():  # the records lack a URL's credentials
             if credentials.hide(value) == credentials.hide(self.settings[name]):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ft.call_order import Call, CallOrder
-from ft.checkpoint import Checkpointer
+from ft.checkpoint.checkpointer import Checkpointer
 from ft.errors import InputError
 from ft.launcher.stop import StopRequest
 from ft.optim.stock import StockOptimizers
@@ -21,11 +21,12 @@ from ft.parallel.rng import seed_all
 from ft.records import jsonl
 from ft.records.metrics import StepMetrics
 from ft.records.profiler import StepProfiler
-from ft.spike import Guard
 from ft.spike.audit import Audit
+from ft.spike.guard import Guard
 from ft.step_means import StepMeans, results_of, token_count
 from ft.testing.inject import Injector
-from ft.watchdog import Stragglers, heartbeat
+from ft.watchdog import heartbeat
+from ft.watchdog.straggler import Stragglers
 
 
 @dataclass

@@ -1,3 +1,1 @@
 """The application: it joins `ft`, `data` and `gpt` to Hydra's configs and a command line."""
-
-__all__: list[str] = []

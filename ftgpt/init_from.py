@@ -24,6 +24,8 @@ from ft.checkpoint import ownership
 from ft.checkpoint.tiers.storage import Storage
 from ft.config_checks import STORAGE
 from ft.errors import Stopped
+from ft.parallel import sharding
+from ft.parallel.group import Group
 from ft.records.place import has_run
 from ft.records.settings import show
 from ftgpt import composing, run_settings
@@ -204,7 +206,7 @@ def _pin_checkpoint(source: str, config: Config, run: ft.RunDir, corpus: Data) -
     return weights
 
 
-def load(model: gpt.Model, pinned: dict[str, Any], group: ft.Group) -> None:
+def load(model: gpt.Model, pinned: dict[str, Any], group: Group) -> None:
     """Fill the sharded model with the weights that `pin` chose. Every rank must call this."""
     is_checkpoint = "root" in pinned
     try:
@@ -214,7 +216,7 @@ def load(model: gpt.Model, pinned: dict[str, Any], group: ft.Group) -> None:
             # `pin` has checked the files. A run that an older version began must get the weights
             # that it had, even from files that a new run would refuse.
             fill = gpt.Pretrained(**pinned).initialiser(model, check=False)
-            ft.initialise(model.named_parameters(), fill, seed=0)
+            sharding.initialise(model.named_parameters(), fill, seed=0)
     except HubUnreachableError as error:
         raise Stopped(f"run.init_from: {error}") from error
     except (ft.InputError, gpt.ModelError) as error:

@@ -14,8 +14,11 @@ from typing import Any
 import ft
 import train
 from configs import Config
-from ft import console, entry, harness, launcher
+from ft import console, entry, harness
+from ft.checkpoint.restore import Checkpoint, find_checkpoint
 from ft.checkpoint.tiers.storage import Storage
+from ft.launcher import agent
+from ft.launcher.local import fork_server
 from ft.parallel import device
 from ft.rank import Rank
 from ft.records import jsonl, provenance
@@ -54,9 +57,9 @@ def check(
         _, spec.corpus = resume.open_data(run, overrides)
         for caveat in _caveats(cfg, run, original, nproc):
             print(f"warning: {caveat}, so the bits may differ")
-        launcher.preload(["train"])
+        fork_server.preload(["train"])
         with scratch.lock(), console.show(scratch):
-            status = ft.launch(
+            status = agent.launch(
                 spec.launch, nproc, scratch, entry.work, spec, math.inf, watchdog=spec.watchdog
             )
     if status == ft.Exit.FINISHED:
@@ -118,20 +121,20 @@ class ReplaySpec(GptRunSpec):
             return ReplaySession(rank, rank.find_checkpoint(), self)
         self._has_started = True
         generation = rank.generation
-        if triage := generation.timeline.open_triage():  # only the run itself can finish that
+        if triage := generation.history.open_triage():  # only the run itself can finish that
             after = self.compared.stop
             generation.decide(rank.group, kind="discard", step=after, spike=triage["spike"])
-        found = ft.Checkpoint()
+        found = Checkpoint()
         if self.compared.start > 1:
             theirs = dataclasses.replace(self.checkpoint, dir=self.original.storage)
-            found = ft.find_checkpoint(theirs, generation, rank.group, self.compared.start - 1)
+            found = find_checkpoint(theirs, generation, rank.group, self.compared.start - 1)
         return ReplaySession(rank, found, self)
 
 
 class ReplaySession(ft.Session):
     """Ends at the last step to be compared, and compares each row of metrics as it is logged."""
 
-    def __init__(self, rank: Rank, found: ft.Checkpoint, spec: ReplaySpec) -> None:
+    def __init__(self, rank: Rank, found: Checkpoint, spec: ReplaySpec) -> None:
         super().__init__(rank, found, is_stopping=False)
         self._original = spec.original
         self._compared = spec.compared

@@ -13,11 +13,13 @@ import ft
 from configs import keys
 from configs.schema import Config
 from data.config import CacheClearedError
-from ft import entry, launcher
+from ft import entry
 from ft.base import credentials
 from ft.errors import Stopped
+from ft.launcher.local import fork_server
 from ft.rank import Rank
 from ft.records.decisions import Settings
+from ft.records.provenance import Code
 from ft.run_spec import GROUPS, RunSpec
 from ftgpt import corpora, preflight, run_settings, source_records
 from ftgpt.command_line import Request
@@ -35,7 +37,7 @@ class Resume:
 
 def start(request: Request, train: Train, resume: Resume | None = None) -> ft.Exit:
     """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops."""
-    launcher.preload([train.__module__])
+    fork_server.preload([train.__module__])
     return entry.start(GptRunSpec(request, train, resume))
 
 
@@ -84,7 +86,7 @@ class GptRunSpec(RunSpec):
     def compiles(self) -> bool:
         return self.parallel.compiles(torch.device(self.device_type))
 
-    def code(self) -> ft.Code:
+    def code(self) -> Code:
         """The training script's `CODE`, which it made as it was imported."""
         return sys.modules[self.train.__module__].CODE
 
@@ -134,9 +136,9 @@ class GptRunSpec(RunSpec):
     def open_session(self, rank: Rank) -> ft.Session:
         found = rank.find_checkpoint()
         # The launcher checks this only if the logs and storage agree that the run is that far.
-        if found.record:
-            decisions = rank.generation.timeline
-            done = preflight.steps_done(self.cfg, decisions, found.record)
+        if found.manifest:
+            decisions = rank.generation.history
+            done = preflight.steps_done(self.cfg, decisions, found.manifest)
             rank.group.lead(
                 lambda: preflight.check_length(self.cfg, rank.run, decisions, found.step, done)
             )

@@ -10,8 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 from configs.schema import Config
-from ft import Exit, InputError, launcher
+from ft import Exit, InputError
 from ft.base import credentials
+from ft.launcher.local.worker import torchrun_rank
 
 
 def separate(points: Sequence[dict[str, Any]], overrides: Sequence[Sequence[str]]) -> None:
@@ -24,7 +25,7 @@ def separate(points: Sequence[dict[str, Any]], overrides: Sequence[Sequence[str]
         points: Each point's config as nested dicts. They are changed in place.
         overrides: Each point's overrides.
     """
-    if launcher.torchrun_rank() is not None:
+    if torchrun_rank() is not None:
         raise InputError("--multirun needs ftgpt's own launcher; under torchrun, loop in the shell")
     shared = set(overrides[0]).intersection(*overrides)
     names = [_folder_name(own, shared) for own in overrides]

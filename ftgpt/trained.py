@@ -16,6 +16,7 @@ import ft
 import gpt
 from data.tokenizer import ByteTokenizer, stored_tokenizer
 from ft.checkpoint.format.manifest import Manifest
+from ft.parallel import sharding
 from ftgpt import resume, run_settings
 from ftgpt.run_kind import require_train_run
 
@@ -65,7 +66,7 @@ class TrainedModel:
         self.model.set_end_of_text(self.tokenizer.end_of_text, self.tokenizer.begin_of_text)
         self.model.to_empty(device="cpu").eval().requires_grad_(False)
         # A checkpoint has no non-persistent buffers, so they are computed again.
-        ft.initialise(self.model.named_buffers(), self.model.init_tensor, self.cfg.seed)
+        sharding.initialise(self.model.named_buffers(), self.model.init_tensor, self.cfg.seed)
         manifest = ft.Weights.use(run, step, self._load)
         self.step = manifest.step
         self._saved_values = manifest.values

@@ -12,7 +12,8 @@ from warm_server import WarmJob
 
 import data
 import ft
-from ft import harness, launcher
+from ft import harness
+from ft.launcher.local import fork_server
 from ftgpt import cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,9 +21,9 @@ settings.load_profile("seeded")
 # Otherwise each compiling worker spends seconds on trying out the C++ compiler's vector support.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # One fork server serves all tests, so it imports what any test's workers need.
-launcher.preload(["train", "pytest", "hypothesis", "support"])
-launcher.preload = lambda modules: None
-launcher.fork_now = lambda: None  # a copy of pytest would keep one test's patches for the rest
+fork_server.preload(["train", "pytest", "hypothesis", "support"])
+fork_server.preload = lambda modules: None
+fork_server.fork_now = lambda: None  # a copy of pytest would keep one test's patches for the rest
 # Under nohup SIGHUP is ignored, and the jobs would inherit that. They do not inherit a handler.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)

@@ -13,6 +13,12 @@ import pytest
 
 import ft
 import train
+from ft.checkpoint.checkpointer import Checkpointer
+from ft.checkpoint.restore import find_checkpoint
+from ft.launcher import agent
+from ft.parallel.group import Group
+from ft.records.generations import Generation
+from ft.testing.inject import Injector
 
 ROOT = Path(__file__).parent.parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]
@@ -117,12 +123,12 @@ def resume(group, folder, config, parts, faults=()):
     if group.rank == 0 and not run.environment_file.exists():
         run.path.mkdir(exist_ok=True)
         run.create({"checkpoint": {"dir": config.dir}}, {})
-    generation = ft.Generation.begin(run, group)
-    found = ft.find_checkpoint(config, generation, group)
+    generation = Generation.begin(run, group)
+    found = find_checkpoint(config, generation, group)
     if found.step:
         found.load(parts, group)
-    injector = ft.Injector(faults, run, group)
-    return found, ft.Checkpointer(config, parts, found, generation, group, injector)
+    injector = Injector(faults, run, group)
+    return found, Checkpointer(config, parts, found, generation, group, injector, lambda: None)
 
 
 def saves(run, tier):
@@ -135,7 +141,7 @@ def on_ranks(count, function, *args, transport="gloo"):
         try:
             config, watchdog = ft.LaunchConfig(max_restarts=0), ft.WatchdogConfig(timeout=500)
             arguments = folder, transport, function, args
-            ft.launch(config, count, run, _call, *arguments, watchdog=watchdog)
+            agent.launch(config, count, run, _call, *arguments, watchdog=watchdog)
         finally:
             for log in run.path.glob("logs/*"):
                 print(log.read_text())
@@ -143,7 +149,7 @@ def on_ranks(count, function, *args, transport="gloo"):
 
 
 def _call(folder, transport, function, args):
-    group = ft.Group.join("cpu", transport=transport)
+    group = Group.join("cpu", transport=transport)
     results = group.gather(function(group, *args))
     if group.rank == 0:
         Path(folder, "results").write_text(json.dumps(results))

@@ -17,7 +17,6 @@ from support import ROOT, field, inject, on_ranks, resume
 import ft
 from ft import entry, harness
 from ft.checkpoint.format.state import State
-from ft.testing.step_gate import StepGate
 
 pytestmark = pytest.mark.job
 
@@ -216,21 +215,3 @@ def test_state_that_would_come_back_as_something_else_is_refused(value):
     (tally := Tally()).seen = value
     with pytest.raises(ft.InputError, match=r"cannot save tally\.seen"):
         State({"tally": tally}).frozen_values()
-
-
-def test_the_released_example_loop_is_killed_and_ends_with_the_same_bits(tmp_path):
-    def example(run, ranks):
-        return harness.Job([sys.executable, script, run.path, "--steps=60", ranks], run.path)
-
-    script = ROOT / "tests/fixtures/release1/regression.py"
-    calm, hurt = ft.RunDir(tmp_path / "calm"), ft.RunDir(tmp_path / "hurt")
-    StepGate(until=20).write(hurt)
-    with example(calm, "--ranks=1") as undisturbed, example(hurt, "--ranks=2") as job:
-        job.wait_for("held")
-        job.signal_worker(1)
-        job.wait_for("restore", source="memory")
-        StepGate.path(hurt).unlink()
-        assert job.wait() == undisturbed.wait() == 0, job.output()
-        assert "Traceback" not in job.output()
-    assert calm.steps()[60]["loss"] < calm.steps()[1]["loss"] / 2
-    assert harness.first_difference(calm.path, hurt.path) is None

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import asdict
 from pathlib import Path
 
 import frozen_runs
@@ -15,8 +16,9 @@ from support import ROOT, call_train, field
 
 import data
 import ft
+import gpt
 from bench.workspace import environment_with
-from configs import keys
+from configs import Config, keys
 from data.reading import Reading
 from ft import harness
 from ft.checkpoint.tiers.storage import Storage
@@ -185,3 +187,11 @@ def test_records_of_format_2():
     assert run.first_config() == {"seed": 1}
     assert DecisionLog.read(run).settings({"lr": 0.1}) == {"lr": 0.05}
     assert SpikeRecord.load(run, 1).fingerprint_of(4) == "5.5 nan"
+
+
+def test_every_released_key_keeps_its_default_and_its_kind():
+    """A run whose config.yaml lacks a key gets today's default, so a new one would change it."""
+    released = json.loads((ROOT / "tests/fixtures/released-keys.json").read_text())
+    for arch, expected in released.items():
+        defaults = keys.flatten(asdict(Config(model=gpt.architectures()[arch]())))
+        assert {key: [defaults[key], keys.kind_of(key).value] for key in expected} == expected

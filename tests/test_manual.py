@@ -58,7 +58,7 @@ def test_every_preset_is_listed():
     assert not [file for file in ROOT.glob("configs/*/*.yaml") if f"`{file.stem}`" not in presets]
 
 
-@pytest.mark.parametrize("module", [ft, ft.console, ft.harness, ft.pulse, data, gpt])
+@pytest.mark.parametrize("module", [ft, ft.harness, ft.pulse, data, gpt])
 def test_every_exported_name_is_in_the_reference(module):
     listed = re.findall(rf"`{module.__name__}\.(\w+)", page("reference"))
     assert set(listed) == set(module.__all__)

@@ -13,28 +13,33 @@ import data
 import ft
 import gpt
 from configs import Config
-from ft.parallel import device
+from ft.parallel import device, sharding
+from ft.parallel.grad_norm import grad_norm, gradients_of
+from ft.parallel.gradients import Gradients
+from ft.parallel.group import Group
 from ftgpt import command_line
 
 
-def build_model(cfg: Config, vocab_size: int, group: ft.Group) -> gpt.Model:
+def build_model(cfg: Config, vocab_size: int, group: Group) -> gpt.Model:
     with torch.device("meta"):
         model = cfg.model.build(vocab_size)
     if cfg.parallel.fuses_loss(group.device):
         model.fuse_loss(device.compile_repeatably)
-    ft.shard(model, model.blocks(), cfg.parallel, group)
-    ft.initialise([*model.named_parameters(), *model.named_buffers()], model.init_tensor, cfg.seed)
+    sharding.shard(model, model.blocks(), cfg.parallel, group)
+    sharding.initialise(
+        [*model.named_parameters(), *model.named_buffers()], model.init_tensor, cfg.seed
+    )
     return model
 
 
 def train(cfg: Config) -> int:
-    group = ft.Group.join(cfg.train.device, transport=cfg.parallel.transport)
+    group = Group.join(cfg.train.device, transport=cfg.parallel.transport)
     run = ft.RunDir(cfg.run.dir)
     torch.set_num_threads(cfg.train.threads)
     corpus = data.prepare(cfg.data)
     stream = data.Stream(corpus, cfg.data, cfg.model.block_size, cfg.seed)
     model = build_model(cfg, corpus.vocab_size, group)
-    gradients = ft.Gradients(model, cfg.parallel, group)
+    gradients = Gradients(model, cfg.parallel, group, warn=print)
     optimizer = ft.Optimizer(model, cfg.optim, model.blocks())
 
     size = cfg.train.micro_batch
@@ -44,7 +49,7 @@ def train(cfg: Config) -> int:
             inputs, targets = (device.to_device(tokens, group.device) for tokens in batch)
             gradients.add(model(inputs, targets))
         lr = ft.learning_rate(cfg.optim, step, cfg.train.steps)
-        optimizer.step(lr, optimizer.grad_norm())
+        optimizer.step(lr, grad_norm(gradients_of(model.parameters()), group))
         stream.position += cfg.train.global_batch
         if group.rank == 0:
             run.log_metrics(step=step, tokens=stream.position * cfg.model.block_size)

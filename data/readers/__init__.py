@@ -21,5 +21,3 @@ tokenizer_files.py    Reads a tokenizer from a model's files, and finds the ids 
 tokenizer_configs.py  What those files say of special tokens, the chat template and stop ids.
 hub_tokenizers.py     Downloads those files from the Hub, at one commit.
 """
-
-__all__: list[str] = []

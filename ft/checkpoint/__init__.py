@@ -31,18 +31,3 @@ lose a checkpoint that looked complete. And it unpickles on load. We also need o
 that is refreshed in place and serves all three tiers. So we write the files ourselves, as
 safetensors with DCP's sharding metadata, and DCP's `HuggingFaceStorageReader` can read them.
 """
-
-from ft.checkpoint.checkpointer import Checkpointer
-from ft.checkpoint.config import CheckpointConfig
-from ft.checkpoint.format.state import Parts
-from ft.checkpoint.restore import Checkpoint, find_checkpoint
-from ft.checkpoint.weights import Weights
-
-__all__ = [
-    "Checkpoint",
-    "CheckpointConfig",
-    "Checkpointer",
-    "Parts",
-    "Weights",
-    "find_checkpoint",
-]

@@ -54,7 +54,7 @@ class Checkpointer:
     Every rank creates one after the state is restored, and then does this at each step:
 
         votes = checkpointer.fence(step)
-        losses, votes = group.exchange(losses, count, *votes)
+        votes = ...  # true where any rank's vote is
         optimizer.step()
         checkpointer.save(step, votes)
 
@@ -78,7 +78,7 @@ class Checkpointer:
         generation: Generation,
         group: Group,
         faults: Injector,
-        trusted_step: Callable[[], int | None] = lambda: None,
+        trusted_step: Callable[[], int | None],
     ) -> None:
         self._config = config
         self._resumed = resumed
@@ -139,8 +139,8 @@ class Checkpointer:
     def fence(self, step: int) -> list[bool]:
         """Wait until the state may be updated, and return this rank's votes.
 
-        Call it just before the optimizer's update. Pass the votes to `Group.exchange`, which
-        combines them across ranks with a logical or, and pass its result to `save`.
+        Call it just before the optimizer's update. Combine the ranks' votes with a logical or, and
+        pass the result to `save`.
         """
         began = time.monotonic()
         due = [tier.is_due(step) for tier in self._tiers]
@@ -262,12 +262,8 @@ class Checkpointer:
         self._wait_for_saves()
         self._close(free_ram=False)
 
-    def digest(self, step: int) -> str:
-        """Return a hash of a stored step's tensors, which is the same for any number of ranks."""
-        return self._writer.storage.digest(step)
-
     def digest_together(self, step: int) -> str:
-        """Return the same as `digest`, with the work shared. Every rank must call this."""
+        """Return a stored step's digest, which is the same for any number of ranks."""
         return digest_together(self._writer.storage, step, self._group)
 
     def _save_error(self, step: int, problem: str) -> Fatal:

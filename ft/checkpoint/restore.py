@@ -44,7 +44,7 @@ class Checkpoint:
     If `step` is 0 there was none, and the run starts from the beginning.
 
     Args:
-        record: The checkpoint's manifest, or None if there was no checkpoint.
+        manifest: The checkpoint's manifest, or None if there was no checkpoint.
         source: The slowest tier that any shard came from: `memory`, `peer` or `disk`.
         holders: For each shard, the rank that has read it.
         held: The bytes of the shards that this rank has read, by shard number.
@@ -52,7 +52,7 @@ class Checkpoint:
         damaged: The steps in storage that were tried, and could not be read.
     """
 
-    record: Manifest | SnapshotManifest | None = None
+    manifest: Manifest | SnapshotManifest | None = None
     source: str = ""
     holders: list[int] = field(default_factory=list)
     held: dict[int, Buffer] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Checkpoint:
     @property
     def step(self) -> int:
         """The step after which the checkpoint was taken, or 0 if there was none."""
-        return self.record.step if self.record else 0
+        return self.manifest.step if self.manifest else 0
 
     def load(self, parts: Parts, group: Group, optional: Collection[str] = ()) -> None:
         """Fill `parts` from the checkpoint. Every rank must call this, once, and not at step 0.
@@ -73,13 +73,13 @@ class Checkpoint:
             optional: The names of parts that are left unchanged if the checkpoint lacks them.
                 Such a part must have no tensors.
         """
-        assert self.record
-        saved_parts = {name.partition(".")[0] for name in self.record.values}
+        assert self.manifest
+        saved_parts = {name.partition(".")[0] for name in self.manifest.values}
         missing = set(optional) - saved_parts
         state = State({name: part for name, part in parts.items() if name not in missing})
-        _check_state_fits(self.record, state)
-        reshard.load(state.tensors, self.holders, self.held, group, self.record.replicas)
-        state.apply(self.record.values)
+        _check_state_fits(self.manifest, state)
+        reshard.load(state.tensors, self.holders, self.held, group, self.manifest.replicas)
+        state.apply(self.manifest.values)
         self.held.clear()
 
 
@@ -199,14 +199,14 @@ class _Search:
     def _is_valid(self, manifest: SnapshotManifest, slot: str) -> bool:
         if not self._generation.descends_from(manifest.generation, manifest.token):
             return False  # a copy of this run folder made it
-        decisions = self._generation.timeline
+        decisions = self._generation.history
         where = self._memory.path / slot
         return decisions.is_valid_checkpoint(manifest.step, manifest.decisions, where)
 
     def _open_snapshot(self, snapshot: _RamSnapshot) -> Checkpoint | None:
         """Read each shard on the node that made it, and try its replica only if that fails."""
         found = Checkpoint(
-            record=snapshot[0][0].manifest,
+            manifest=snapshot[0][0].manifest,
             source="memory",
             holders=[0] * len(snapshot),
             slots={copy.slot for copies in snapshot for copy in copies},
@@ -261,7 +261,7 @@ class _Search:
             return []
 
         try:
-            entries = storage.survey(run, self._generation.timeline)
+            entries = storage.survey(run, self._generation.history)
             if last_saved and not entries and not any(e.manifest for e in storage.entries()):
                 if self._has_own_storage:
                     storage.check_identity(run.environment()["run_id"])
@@ -294,7 +294,7 @@ def open_stored(
     count = len(manifest.files)
     # Each shard is read by a rank that needs rows from it, so that few rows have to be sent.
     holders = [shard * group.size // count for shard in range(count)]
-    found = Checkpoint(record=manifest, source="disk", holders=holders)
+    found = Checkpoint(manifest=manifest, source="disk", holders=holders)
     readers = {
         shard: functools.partial(storage.read, manifest.step, file)
         for shard, file in enumerate(manifest.files)

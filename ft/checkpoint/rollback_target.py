@@ -29,7 +29,7 @@ def rollback_target(
 
     def list_storage() -> tuple[list[str], bool]:
         try:
-            entries = storage.survey(generation.run, generation.timeline)
+            entries = storage.survey(generation.run, generation.history)
         except Unreachable:
             raise
         except OSError:

@@ -149,7 +149,7 @@ class Stager:
         return SnapshotManifest(
             generation=self._generation.number,
             step=step,
-            decisions=self._generation.timeline.in_force(step),
+            decisions=self._generation.history.in_force(step),
             values=values,
             files=[ShardFile.of(content, self._group.rank, self._generation.number)],
             token=self._generation.tokens[-1],

@@ -55,7 +55,7 @@ class StorageWriter:
         self.storage = Storage.of(config, self._run)
         self._background = Storage(self.storage.root, functools.partial(heartbeat.tick, "save"))
         self._retention = Retention(
-            config, self._background, generation.timeline, damaged_steps, trusted_step
+            config, self._background, generation.history, damaged_steps, trusted_step
         )
         self._commit_job: Future[str | None] | None = None  # the newest; only rank 0 has one
         self.last_step = 0  # the last step that was passed to `commit`, which may have failed
@@ -136,7 +136,7 @@ class StorageWriter:
         """Return whether storage has a valid checkpoint of `step`. This reads all of its bytes."""
         try:
             manifest = self.storage.manifest(step)
-            is_valid = manifest.decisions == self._generation.timeline.in_force(step)
+            is_valid = manifest.decisions == self._generation.history.in_force(step)
             return is_valid and not self.storage.problem(manifest)
         except (Damaged, Unreachable):
             return False  # the save that follows reports an outage

@@ -3,5 +3,3 @@
 report/    Measures it for a run, from the run's logs (`ftgpt report`).
 planner/   Forecasts it for a job, and finds the best checkpoint intervals (`ftgpt plan`).
 """
-
-__all__: list[str] = []

@@ -15,14 +15,3 @@ stop              turns signals into a request to stop
 local/            this node's processes
 cluster/          how the launchers of several nodes form a group, and agree on why it ended
 """
-
-from ft.launcher.agent import launch
-from ft.launcher.cluster.election import elect_first_node as elect_first_node
-from ft.launcher.config import LaunchConfig
-from ft.launcher.local.fork_server import fork_now
-from ft.launcher.local.fork_server import preload as preload
-from ft.launcher.local.fork_server import run_as_module as run_as_module
-from ft.launcher.local.worker import exit_at_once as exit_at_once
-from ft.launcher.local.worker import torchrun_rank as torchrun_rank
-
-__all__ = ["LaunchConfig", "fork_now", "launch"]

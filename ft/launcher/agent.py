@@ -24,7 +24,7 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from ft.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Suspect
-from ft.launcher.cluster import addresses, election
+from ft.launcher.cluster import addresses
 from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
@@ -57,7 +57,7 @@ def launch(
     run: RunDir,
     work: Callable[..., int],
     *args: Any,
-    watchdog: WatchdogConfig | None = None,
+    watchdog: WatchdogConfig,
     workload: str = "",
     deadline: float = math.inf,
     warm_up: Callable[[], None] | None = None,
@@ -69,7 +69,7 @@ def launch(
     Args:
         config: The number of nodes, how they meet, and how often to restart.
         nproc: The number of ranks on this node.
-        run: The run folder. The caller holds `run.lock()`, with `shared=True` for several nodes.
+        run: The run folder. The caller holds its lock, and has joined any election in it.
         work: What each rank runs. It returns an `Exit`, and must be picklable.
         args: The arguments of `work`. They must be picklable too.
         watchdog: When a rank counts as hung or slow.
@@ -94,14 +94,12 @@ def launch(
         rdzv_handler=FixedRendezvous.alone(),  # a placeholder: each group gets its own handler
         local_addr=addr,
     )
-    watchdog = watchdog or WatchdogConfig()
     try:
         with contextlib.ExitStack() as stack:
             coordinator: Coordinator
             if config.node_range()[1] == 1:
                 coordinator = SingleNode(config, run, nproc)
             else:
-                election.ensure_joined(config, run, until=stack)
                 coordinator = Cluster(config, run, nproc, addr)
             stack.callback(coordinator.close)
             stop = stack.enter_context(contextlib.closing(StopRequest(deadline)))

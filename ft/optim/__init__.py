@@ -6,5 +6,3 @@ muon       Muon, in which each matrix is orthogonalized whole, by one rank
 schedule   the settings, and the learning rate as a function of the step
 stock      the state of an optimizer from `torch.optim`
 """
-
-__all__: list[str] = []

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -13,8 +12,7 @@ from ft.optim.adamw import AdamW
 from ft.optim.muon import Muon
 from ft.optim.schedule import OptimConfig
 from ft.parallel import device
-from ft.parallel.grad_norm import clip_, grad_norm, gradients_of
-from ft.parallel.group import Group
+from ft.parallel.grad_norm import clip_, gradients_of
 from ft.parallel.sharding import local_rows
 
 
@@ -65,12 +63,6 @@ class Optimizer:
                 "as in ft.Optimizer(model, config, blocks=model.layers)"
             )
         return matrices
-
-    def grad_norm(self) -> float:
-        """The norm of the whole gradient. In a `Session`, use `step.grad_norm` instead."""
-        gradients = gradients_of(self._parameters.values())
-        all_ranks = Group(dist.get_rank(), dist.get_world_size(), gradients[0].device, node="")
-        return grad_norm(gradients, all_ranks)
 
     @torch.no_grad()
     def step(self, lr: float, grad_norm: float) -> None:

@@ -16,5 +16,3 @@ device, cpu     all that differs between a GPU and a CPU
 shared_memory   a faster transport than gloo, for CPU ranks on one machine
 foreach         torch's operations on lists of tensors
 """
-
-__all__: list[str] = []

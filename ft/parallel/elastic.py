@@ -49,7 +49,7 @@ def record_changes(
 
     With `at_once`, they also replace all that the log has for later steps.
     """
-    resizes = generation.timeline.resizes()
+    resizes = generation.history.resizes()
     latest = resizes[-1] if resizes else {}
     is_outdated = latest.get("world_size") != group.size or (at_once and latest["step"] > step)
     batch_changes = config.batch == "per_rank" and is_outdated

@@ -6,7 +6,6 @@ in their order, and only the runs of `parallel.sum_group` are left to add here.
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -35,9 +34,8 @@ class Gradients:
         model: nn.Module,
         config: ParallelConfig,
         group: Group,
-        warn: Callable[[str], None] | None = None,
+        warn: Callable[[str], None],
     ) -> None:
-        self.losses: list[Tensor] = []  # of this rank's micro-batches in this step
         self._model = model
         self._config = config
         self._group = group
@@ -52,7 +50,7 @@ class Gradients:
 
         is_ordered = config.reduce == "ordered"
         self._adds_runs_here = is_ordered and config.sum_group > 1 and group.size == 1
-        self._buffers = model_checks.BufferCheck(model, is_ordered, warn or warnings.warn)
+        self._buffers = model_checks.BufferCheck(model, is_ordered, warn)
         self._usage = model_checks.UsageCheck(model, is_ordered, group)
         if group.size == 1:  # FSDP has nothing to reduce, and would not call our collective
             return
@@ -79,7 +77,6 @@ class Gradients:
 
     def micro_batches(self, count: int) -> Iterator[int]:
         """Yield the numbers of this rank's micro-batches, of `count`. Call `add` once for each."""
-        self.losses = []
         self._count = count
         group = self._group
         share = group.share(count)
@@ -162,7 +159,6 @@ class Gradients:
             weight = 0.0
         with self._usage.checking(loss), _zero_gradient_if_masked(loss, tokens):
             (loss * weight).backward()
-        self.losses.append(loss.detach())
 
 
 def _note_gradient_dtype(ordered_sum: OrderedSum, name: str, unit: nn.Module, _: object) -> None:

@@ -150,27 +150,18 @@ class Group:
         """This rank's, or `rank`'s, share of `count` items. In round r it is `r * size + rank`.
 
         FSDP needs every rank in every pass. So a rank that has no item in the last round gets item
-        0 again, and `exchange` drops that result.
+        0 again, and `exchange_rows` drops that result.
         """
         rounds = -(-count // self.size)
         items = range(self.rank if rank is None else rank, rounds * self.size, self.size)
         return [item if item < count else 0 for item in items]
 
-    def exchange(
-        self, results: Sequence[Tensor], count: int, *votes: bool
-    ) -> tuple[list[float], list[bool]]:
-        """Give every rank all `count` results, in order, and the outcome of some votes.
-
-        `results` are this rank's scalars for its `share`.
-        """
-        rows = torch.stack(list(results)).cpu().unsqueeze(1)
-        table, outcomes = self.exchange_rows(rows, count, *votes)
-        return table.flatten().tolist(), outcomes
-
     def exchange_rows(
         self, rows: Tensor, count: int, *votes: bool, counts: Sequence[Tensor] = ()
     ) -> tuple[Tensor, list[bool]]:
-        """Like `exchange`, for results that are rows of one width. The table comes back in fp64.
+        """Give every rank all `count` rows, in order and in fp64, and the outcome of some votes.
+
+        `rows` are this rank's results for its `share`.
 
         The values arrive unchanged, since the all-reduce adds only zeros to their bit patterns. A
         vote comes back true if it was true on any rank. `counts` are further tensors for

@@ -22,5 +22,3 @@ jsonl         Appending to and reading a log whose writers may be killed at any 
 backlog       Rows of the metrics and events that wait for a full or absent disk.
 durable       Writing a file so that it is either complete or absent.
 """
-
-__all__: list[str] = []

@@ -37,12 +37,12 @@ class Generation:
 
     Args:
         run: The run's folder.
-        timeline: The decision log. `decide` keeps it up to date on every rank.
+        history: The decision log. `decide` keeps it up to date on every rank.
         tokens: The random token of each generation so far. This generation's is the last.
     """
 
     run: RunDir
-    timeline: DecisionLog
+    history: DecisionLog
     tokens: list[str]
 
     @property
@@ -87,7 +87,7 @@ class Generation:
             run.log_event(
                 "start", generation=generation.number, world_size=group.size, workers=workers
             )
-            return {"tokens": generation.tokens, "log": asdict(generation.timeline)}
+            return {"tokens": generation.tokens, "log": asdict(generation.history)}
 
         # Only rank 0 reads the folder, so that all ranks start from the same decision log.
         claimed = group.lead(claim_and_log)
@@ -119,11 +119,11 @@ class Generation:
                 default they keep that step, so that the steps before it repeat exactly. With
                 `at_once` they move to `step`.
         """
-        latest = self.timeline.settings(first)
-        if wanted == latest and (not at_once or wanted == self.timeline.settings(first, step)):
+        latest = self.history.settings(first)
+        if wanted == latest and (not at_once or wanted == self.history.settings(first, step)):
             return
         # The new row replaces any rows for later steps, so it must cover their keys too.
-        before = self.timeline.settings(first, step - 1)
+        before = self.history.settings(first, step - 1)
         changed = {
             key: value
             for key, value in wanted.items()
@@ -145,7 +145,7 @@ class Generation:
                 a range is ignored, with a warning.
         """
         for listed in ranges:
-            rows = self.timeline.decisions
+            rows = self.history.decisions
             if any(row["kind"] == kind and row.get("listed") == listed for row in rows):
                 continue
             start, end = listed
@@ -160,7 +160,7 @@ class Generation:
         """Write a decision on rank 0, and add it to every rank's copy of the log."""
         # The other ranks wait here, so none acts on the decision before it is on disk.
         row = group.lead(lambda: self.record(**decision))
-        self.timeline.decisions.append(row)
+        self.history.decisions.append(row)
 
     def record(self, **decision: Any) -> jsonl.Row:
         """Append a decision to the file, sync it, and return its row. A group calls `decide`."""

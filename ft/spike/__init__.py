@@ -9,8 +9,3 @@ audit_record  The file that says how far the run has passed its audits.
 not_finite    Goes back after a rank has refused to save a NaN or an infinity.
 config        The `spike.*` and `audit.*` keys.
 """
-
-from ft.spike.config import AuditConfig, SpikeConfig
-from ft.spike.guard import Guard
-
-__all__ = ["AuditConfig", "Guard", "SpikeConfig"]

@@ -78,7 +78,7 @@ class Audit:
         has_given_up = any(row["gave_up"] for row in self._failures())
         is_on = config.every > 0 and (config.strict or not has_given_up)
         # A triage compares every step with its first run anyway, and allows no other decision.
-        self._is_active = is_on and not generation.timeline.open_triage()
+        self._is_active = is_on and not generation.history.open_triage()
         record = group.lead(lambda: self._resume_record(is_on, restored))
         self._record = AuditRecord(**record) if record else None
         if config.every > 0 and not is_on and group.rank == 0:
@@ -267,7 +267,7 @@ class Audit:
         return record.failed_step is not None and record.earlier_failures == len(self._failures())
 
     def _failures(self) -> list[jsonl.Row]:
-        return [row for row in self._generation.timeline.decisions if row["kind"] == "audit"]
+        return [row for row in self._generation.history.decisions if row["kind"] == "audit"]
 
     def _recent_failures(self) -> list[jsonl.Row]:
         """The audits that failed after the trusted step. Giving up starts the count again."""

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-from ft.checkpoint import CheckpointConfig
+from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.rollback_target import rollback_target
 from ft.errors import Fatal
 from ft.parallel.group import Group
@@ -92,7 +92,7 @@ class Guard:
         restored: The step that was restored, or 0.
         bits_depend_on_size: Whether another number of ranks gives other bits, as it does with
             `parallel.reduce=native`.
-        checkpoints: Where the checkpoints are. If given, a rollback verifies its target first.
+        checkpoints: Where the checkpoints are. A rollback verifies its target first.
         trusted_step: Returns the last audited step, or None. A hardware error undoes all after it.
 
     Attributes:
@@ -107,9 +107,9 @@ class Guard:
         group: Group,
         faults: Injector,
         restored: int,
-        bits_depend_on_size: bool = False,
-        checkpoints: CheckpointConfig | None = None,
-        trusted_step: Callable[[], int | None] = lambda: None,
+        bits_depend_on_size: bool,
+        checkpoints: CheckpointConfig,
+        trusted_step: Callable[[], int | None],
     ) -> None:
         self.detector = Detector(config)
         self._config = config
@@ -121,7 +121,7 @@ class Guard:
         self._bits_depend_on_size = bits_depend_on_size
         self._checkpoints = checkpoints
         self._trusted_step = trusted_step
-        self._decisions = generation.timeline
+        self._decisions = generation.history
         self._run = generation.run
 
         # These three are None, unless the coming steps are a triage.
@@ -215,9 +215,7 @@ class Guard:
             # Go no further back than the last rollback did. The state was good there, and older
             # checkpoints may have been deleted.
             back_to = max(back_to, rollbacks[0]["step"] - 1)
-        if self._checkpoints:
-            return rollback_target(self._checkpoints, self._generation, self._group, back_to)
-        return back_to
+        return rollback_target(self._checkpoints, self._generation, self._group, back_to)
 
     def _estimate_start(self, steps_back: int, batch: int) -> int:
         """Return the stream's position `steps_back` steps ago, if they all had this batch size."""
@@ -293,7 +291,7 @@ class Guard:
         # restart in the middle of the triage restored a later one.
         discard_from = min(self._restored + 1, self._triage["step"])
         trusted = self._trusted_step()
-        if self._checkpoints and trusted is not None and trusted + 1 < discard_from:
+        if trusted is not None and trusted + 1 < discard_from:
             # The fault may be older than the restored step, which no audit has passed.
             heartbeat.enter("restore")
             back_to = rollback_target(self._checkpoints, self._generation, self._group, trusted)

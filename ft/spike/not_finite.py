@@ -40,7 +40,7 @@ def go_back_if_marked(config: CheckpointConfig, generation: Generation, group: G
     if found is None:
         return
     failed, wanted = found
-    if not generation.timeline.open_triage():  # a triage has gone back already
+    if not generation.history.open_triage():  # a triage has gone back already
         back_to = rollback_target(config, generation, group, wanted)
         generation.decide(group, kind="not_finite", step=back_to + 1, failed=failed)
     if group.rank == 0:

@@ -7,9 +7,3 @@ hang_dump   a worker's stacks and recent collectives, which show who waits for w
 straggler   compares the ranks' speeds
 torchrun    makes each worker watch itself, when torchrun has started it
 """
-
-from ft.watchdog.config import WatchdogConfig
-from ft.watchdog.straggler import Stragglers
-from ft.watchdog.torchrun import watching_myself as watching_myself
-
-__all__ = ["Stragglers", "WatchdogConfig"]

@@ -77,16 +77,6 @@ class Stragglers:
         return times
 
     @contextlib.contextmanager
-    def timing(self, step: int) -> Iterator[None]:
-        """`begin_step`, `end_step` and `compare`, as a context around a step's micro-batches."""
-        self.begin_step()
-        yield
-        times = self.end_step()
-        if len(times):
-            self._group.add_counts([times])
-        self.compare(step, times)
-
-    @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """A context for anything within a step that waits for other ranks."""
         self.pause()

@@ -3,5 +3,3 @@
 `ftgpt/cli.py` lists the commands and says what they do. A module has its command's name, except
 that `ftgpt eval` is evaluate.py, and `ftgpt train` is train.py at the top of the repository.
 """
-
-__all__: list[str] = []

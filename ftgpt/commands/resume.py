@@ -3,7 +3,9 @@
 import argparse
 
 import train
-from ft import RunDir, launcher
+from ft import RunDir
+from ft.launcher.local import fork_server
+from ft.launcher.local.worker import exit_at_once, torchrun_rank
 from ftgpt import command_line, resume
 
 
@@ -20,7 +22,7 @@ def main() -> int:
             lambda: resume.start(RunDir(args.run), args.overrides, train.train)
         )
 
-    if launcher.torchrun_rank() is not None:
-        launcher.exit_at_once(start)
-    launcher.fork_now()
+    if torchrun_rank() is not None:
+        exit_at_once(start)
+    fork_server.fork_now()
     return start()

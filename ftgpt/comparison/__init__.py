@@ -3,5 +3,3 @@
 results   Whether their metrics and their states are the same.
 inputs    Why they may differ: their settings, decisions, tokens, software and code.
 """
-
-__all__: list[str] = []

@@ -63,8 +63,9 @@ def test_a_position_holds_the_same_sequence_in_any_batch(position, a, b):
 def test_held_out_sequences_are_fixed_spread_and_never_trained_on():
     data = stream(1000, val_fraction=0.1)
     assert data.batch(0, data.epoch_size)[1].max() < 900
-    assert [x[:, 0].tolist() for x, _ in data.held_out(3, 2)] == [[900, 930], [960]]
-    assert sum(len(x) for x, _ in data.held_out(1000, 4)) == 19
+    few = data.validation(3, 2)
+    assert [few.batch(n)[0][:, 0].tolist() for n in range(len(few))] == [[900, 930], [960]]
+    assert data.validation(1000, 4).sequences == 19
 
 
 @pytest.mark.parametrize(("tokens", "val_fraction"), [(5, 0), (100, 0.05), (100, 0.99)])

@@ -12,6 +12,9 @@ from torch import nn
 
 import ft
 from ft import harness
+from ft.parallel import sharding
+from ft.parallel.gradients import Gradients
+from ft.parallel.group import Group
 from ft.parallel.results import ResultExchange
 from ft.step_means import StepMeans, results_of, token_count
 
@@ -87,7 +90,7 @@ def masked_loop(session, size=2, bad=()):
 def rows_of_a_plain_loop():
     """What `masked_loop` should log: each step is one batch, with no ranks and no `ft`."""
     model = Routed()
-    ft.initialise([*model.named_parameters(), *model.named_buffers()], fill, seed=0)
+    sharding.initialise([*model.named_parameters(), *model.named_buffers()], fill, seed=0)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     rows = {}
     for step in range(1, 7):
@@ -178,13 +181,13 @@ def exchange_on_a_rank(group):
     """Returns the errors, and the number of collectives in each sound exchange."""
     exchange = ResultExchange(group, "batch", "Agree")
     collectives, errors = [], []
-    all_reduce = ft.Group.all_reduce
+    all_reduce = Group.all_reduce
 
     def counted(*args, **options):
         collectives[-1] += 1
         all_reduce(*args, **options)
 
-    ft.Group.all_reduce = counted
+    Group.all_reduce = counted
     for length in 1, 9, 9, 3:
         collectives.append(0)
         computed = {}
@@ -195,7 +198,7 @@ def exchange_on_a_rank(group):
         assert results["a"].tolist() == [2**40 + 1] * 2
         assert results["b"].tolist() == [[0.5] * length, [1.5] * length]
         assert votes == [True, False]
-    ft.Group.all_reduce = all_reduce
+    Group.all_reduce = all_reduce
 
     for odd in {"b": torch.ones(2)}, {"a": torch.ones(500)}, {"a": torch.ones(2, 1)}:
         computed = {n: odd if n == 4 else {"a": torch.ones(2)} for n in group.share(5)}
@@ -206,9 +209,9 @@ def exchange_on_a_rank(group):
     # On a GPU a count stays a tensor. This takes that path on the CPU.
     gradients_by_count = []
     model = Routed()
-    ft.shard(model, model.layers, ft.ParallelConfig(min_unit_mb=0), group)
-    ft.initialise(model.named_parameters(), fill, seed=0)
-    gradients = ft.Gradients(model, ft.ParallelConfig(), group)
+    sharding.shard(model, model.layers, ft.ParallelConfig(min_unit_mb=0), group)
+    sharding.initialise(model.named_parameters(), fill, seed=0)
+    gradients = Gradients(model, ft.ParallelConfig(), group, warn=print)
     for as_count in float, torch.clone:
         for number in gradients.micro_batches(5):
             x, mask = samples_at(2 * number, 2)

@@ -8,6 +8,7 @@ from support import flip_bit
 
 import ft
 from ft.records import checksums, jsonl
+from ft.records.generations import Generation
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ def test_settings_decisions_and_tokens_are_named_with_their_steps(made, ftgpt, t
     mix = {"code": {"weight": 1}}
     a = made("a", config={"data": {"mix": mix}, "checkpoint": {"every": 1}})
     b = made("<b>", config={"data": {"mix": mix | {"web": {"weight": 0}}}, "seed": 1})
-    generation = ft.Generation.claim(b)
+    generation = Generation.claim(b)
     generation.record(kind="settings", step=2, settings={"lr": 0.2, "data.mix.web.weight": 3})
     generation.record(kind="skip", step=3, start=10, end=14)
     generation.record(kind="settings", step=4, settings={"lr": 0.1})

@@ -4,5 +4,3 @@ state     Splits the `state_dict`s into tensors and other values.
 shards    The file that holds one rank's rows of the tensors.
 manifest  The JSON file that holds the other values, and each shard's size and checksum.
 """
-
-__all__: list[str] = []

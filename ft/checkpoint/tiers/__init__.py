@@ -7,5 +7,3 @@ storage   Checkpoints in a folder or on S3: listing, reading, committing and del
 backends  The few file operations that `storage` needs, and how a folder does them.
 s3        How S3 does them.
 """
-
-__all__: list[str] = []

@@ -6,5 +6,3 @@ goodput.py    Computes a scenario's goodput in two ways: by formula and by simul
 traffic.py    Compares what the gradient sums send between the nodes.
 output.py     Shows the results as a table and as a plot.
 """
-
-__all__: list[str] = []

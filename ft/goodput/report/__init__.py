@@ -12,5 +12,3 @@ timeline.py  Lays out the chart of the job and its nodes over time.
 page.py      Fills the HTML pages in templates/.
 units.py     Formats times.
 """
-
-__all__: list[str] = []

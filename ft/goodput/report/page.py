@@ -10,10 +10,9 @@ import numpy as np
 
 from ft.errors import InputError
 from ft.goodput.report import charts, summary
-from ft.goodput.report.history import RESTORES
+from ft.goodput.report.history import RESTORES, Timeline
 from ft.goodput.report.ledger import Ledger
 from ft.goodput.report.steps import Steps
-from ft.goodput.report.timeline import Timeline
 from ft.goodput.report.units import duration
 from ft.records import durable, incidents, settings
 from ft.records.run_dir import RunDir

@@ -12,5 +12,3 @@ folder_store     the c10d store in a folder
 network          pings, and the servers that a node runs
 addresses        where this node listens
 """
-
-__all__: list[str] = []

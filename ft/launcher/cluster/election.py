@@ -14,9 +14,6 @@ died or frozen before it was done, or if no member is alive. `presence` tells wh
 """
 
 import contextlib
-import fcntl
-import json
-import os
 import shutil
 import time
 import uuid
@@ -36,7 +33,6 @@ from ft.records.run_dir import RunDir
 # understand each other, so it is compared like a setting.
 _PROTOCOL = {"the launcher's protocol version": 6}
 ABANDONED = "abandoned"
-_TRIES_OF_OLD_LOCK = 10
 
 
 class _Term:
@@ -97,7 +93,6 @@ def elect_first_node(
         until.enter_context(run.lock(shared=True))
     me = run_lock.presence_in(run)
     assert me
-    _keep_older_versions_out(run, until)
     settings = _PROTOCOL | settings
     place = addresses.place(config)
     ours: dict[str, Any] = {"id": uuid.uuid4().hex, "settings": settings, "place": place}
@@ -115,13 +110,6 @@ def elect_first_node(
     else:
         with _preparing(term, ours, run):
             yield True
-
-
-def ensure_joined(config: LaunchConfig, run: RunDir, until: contextlib.ExitStack) -> None:
-    """Take part in the election with no settings, unless this launcher already takes part."""
-    if run not in _joined:
-        with elect_first_node(config, run, {}, until):
-            pass
 
 
 def launch_id(run: RunDir) -> str:
@@ -210,7 +198,6 @@ def _remove(term_folder: Path) -> None:
 
 
 def _check_same_settings(ours: dict[str, Any], theirs: dict[str, Any], run: RunDir) -> None:
-    theirs = dict.fromkeys(_PROTOCOL, 1) | theirs  # version 1 did not write its number
     for key, value in theirs.items():
         if ours.get(key) != value:
             raise InputError(
@@ -229,27 +216,3 @@ def _check_reachable(
         run.warn(problem)
         term.keys.write_once("refusal", problem)
     raise InputError(problem)
-
-
-def _keep_older_versions_out(run: RunDir, until: contextlib.ExitStack) -> None:
-    """Refuse to join launchers of protocol 3 or lower, and make them refuse to join us.
-
-    Those lock the file `nodes` while they are alive, and compare their settings with its own.
-    """
-    ours = json.dumps({"settings": _PROTOCOL}).encode()
-    descriptor = os.open(run.path / "nodes", os.O_RDWR | os.O_CREAT, 0o666)
-    file = until.enter_context(os.fdopen(descriptor, "r+b", buffering=0))
-    for _ in range(_TRIES_OF_OLD_LOCK):  # a launcher of this version may be rewriting the file
-        file.seek(0)
-        content = file.read().rstrip()
-        with contextlib.suppress(BlockingIOError):
-            if content not in (ours, b""):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if content != ours:
-                os.pwrite(descriptor, ours.ljust(len(content)), 0)
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return
-        time.sleep(presence.LOOK_EVERY_S)
-    if not content:
-        raise Stopped(f"a launcher of an earlier version of ftgpt is preparing {run.path}")
-    _check_same_settings(_PROTOCOL, json.loads(content)["settings"], run)

@@ -11,5 +11,3 @@ host_memory     how much memory is left, and whether the kernel has killed for i
 out_of_memory   recognises a worker that ran out of memory
 single_node     the `Coordinator` of a job that has no other node
 """
-
-__all__: list[str] = []

@@ -8,5 +8,3 @@ faults.py         Every kind of fault, and how to inject it.
 local_cluster.py  Runs several launchers on this machine, and holds their ranks between steps.
 outcome.py        Reads from the logs how the job recovered from a fault.
 """
-
-__all__: list[str] = []

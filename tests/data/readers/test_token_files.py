@@ -81,7 +81,7 @@ def test_a_validation_file_is_what_is_held_out(opened, caplog):
     assert "leaving out meta.pkl, prepare.py, test.bin" in caplog.messages
     stream = data.Stream(corpus, data.DataConfig(shuffle=False), block_size=23, seed=0)
     assert stream.epoch_size == 3
-    [(inputs, _)] = stream.held_out(9, 9)
+    inputs, _ = stream.validation(9, 9).batch(0)
     assert inputs.tolist() == [IDS[70:93]]
     moved = opened({"val.bin": raw(IDS[60:]), "train.bin": raw(IDS[:60])})
     assert moved.fingerprint != corpus.fingerprint

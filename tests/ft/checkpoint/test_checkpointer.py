@@ -60,7 +60,7 @@ class Stamped:
 
 def make_step(group, state, checkpoints, step):
     state.counter += 0.5  # as a forward pass changes a buffer, while the copy is under way
-    _, votes = group.exchange([torch.zeros(())], 1, *checkpoints.fence(step))
+    _, votes = group.exchange_rows(torch.zeros(1, 1), 1, *checkpoints.fence(step))
     state.update(step)
     checkpoints.save(step, votes)
 

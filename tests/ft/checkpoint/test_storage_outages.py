@@ -26,6 +26,7 @@ from ft.checkpoint.tiers import backends, s3, storage
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import gather_slowly
+from ft.records.generations import Generation
 from ft.watchdog import heartbeat
 
 PART = 5 << 20  # the smallest that S3 allows
@@ -83,7 +84,7 @@ def uploads(server):
 
 
 def choose_rollback(group, folder, root):
-    generation = ft.Generation.begin(ft.RunDir(folder), group)
+    generation = Generation.begin(ft.RunDir(folder), group)
     try:
         return rollback_target(ft.CheckpointConfig(dir=root), generation, group, 4)
     except Unreachable as error:

@@ -14,6 +14,7 @@ from ft.goodput.planner.scenario import measure
 from ft.goodput.report import page
 from ft.goodput.report.ledger import Ledger, Use
 from ft.goodput.report.steps import Steps
+from ft.records.generations import Generation
 
 HOSTILE = '</title></svg><script>alert("{{ 7*7 }}")</script><img src=x onerror=alert(1)> {0}'
 
@@ -137,7 +138,7 @@ def test_the_page_has_each_metric_and_the_settings_and_caps_a_family(tmp_path):
     own = {"grad_norm": 1, "lr": 0.1, "tokens_per_s": 9, "z_loss": 0.5, "note": "text"}
     rows = {step: {"step": step, **own, **tokens, **losses} for step in (1, 2, 3)}
     run = write(tmp_path, rows, {"optim": {"lr": 0.125}})
-    ft.Generation.claim(run).record(kind="settings", step=3, settings={"optim.lr": 0.25})
+    Generation.claim(run).record(kind="settings", step=3, settings={"optim.lr": 0.25})
     text = page.render(run, Ledger.of(run))
     assert re.findall('aria-label="(.*), by step"', text) == [
         *("Loss", "Gradient norm", "Learning rate", "Tokens a second"),

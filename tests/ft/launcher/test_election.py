@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import json
 import os
 import threading
 
@@ -11,8 +10,8 @@ import pytest
 
 import ft
 from ft.errors import Stopped
-from ft.launcher import elect_first_node
 from ft.launcher.cluster import addresses, election
+from ft.launcher.cluster.election import elect_first_node
 from ft.launcher.cluster.store import in_background
 from ft.parallel.group import interface_variables
 from ft.records import durable, presence, run_lock
@@ -125,21 +124,6 @@ def test_a_first_launcher_that_freezes_is_replaced_and_can_write_no_more(
             in_background(take_over).result()
             durable.write(frozen.config_file, b"too late")
     assert frozen.config_file.read_bytes() == b"the successor's"
-
-
-def test_launchers_of_an_earlier_protocol_and_of_this_one_refuse_each_other(tmp_path, stack):
-    with (tmp_path / "nodes").open("w+") as old:
-        json.dump({"launch": "x" * 99, "settings": {"the launcher's protocol version": 3}}, old)
-        old.flush()
-        fcntl.flock(old, fcntl.LOCK_SH)
-        with pytest.raises(ft.InputError, match="version is 5 here, and 3 on the nodes"):
-            join(tmp_path, stack)
-        fcntl.flock(old, fcntl.LOCK_UN)
-        join(tmp_path, stack)
-        with pytest.raises(BlockingIOError):  # so it does not think that it is the first
-            fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        old.seek(0)
-        assert json.load(old)["settings"] == {"the launcher's protocol version": 5}
 
 
 @pytest.mark.parametrize(

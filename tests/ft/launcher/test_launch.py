@@ -19,19 +19,16 @@ with open("imports", "a") as file:
     print(__name__, file=file)
 
 
-def work():
-    group = ft.Group.join("cpu")
+def train(session):
+    group = session.group
     Path(f"rank-{group.rank}").write_text(str(group.gather(group.rank)))
     group.gather(None)
-    return ft.Exit.FINISHED
+    raise ft.Fatal("both have met")
 
 
 if __name__ == "__main__":
-    ft.launcher.fork_now()
-    run = ft.RunDir("run")
-    config = ft.LaunchConfig(nnodes="2", addr="127.0.0.1", node=sys.argv[1])
-    with run.lock(shared=True):
-        sys.exit(ft.launch(config, 1, run, work))
+    config = ft.LaunchConfig(nproc=1, nnodes="2", addr="127.0.0.1", node=sys.argv[1])
+    sys.exit(ft.run(train, "run", launch=config, wandb=ft.WandbConfig(mode="disabled")))
 """
 
 
@@ -43,8 +40,9 @@ def test_a_script_runs_on_two_launchers_and_no_worker_reads_it_again(tmp_path):
         return harness.Job([sys.executable, "./loop.py", name], tmp_path / "run", cwd=tmp_path)
 
     with start("a") as a, start("b") as b:
-        assert a.wait() == 0, a.output()
-        assert b.wait() == 0, b.output()
+        for job in a, b:
+            assert job.wait() == 1
+            assert "both have met" in job.output()
     assert [(tmp_path / f"rank-{rank}").read_text() for rank in (0, 1)] == ["[0, 1]", "[0, 1]"]
     assert (tmp_path / "imports").read_text().split() == ["__main__", "__main__"]
 
@@ -57,16 +55,13 @@ from tqdm import tqdm
 import ft
 
 
-def work():
+def train(session):
     tqdm(disable=True)  # as torch.compile does
-    return ft.Exit.FINISHED
+    raise ft.Fatal("it has made a bar")
 
 
 if __name__ == "__main__":
-    ft.launcher.fork_now()
-    run = ft.RunDir("run")
-    with run.lock():
-        sys.exit(ft.launch(ft.LaunchConfig(), 1, run, work))
+    sys.exit(ft.run(train, "run", wandb=ft.WandbConfig(mode="disabled")))
 """
 
 
@@ -75,7 +70,7 @@ def test_a_progress_bar_in_a_worker_leaks_no_semaphore(tmp_path):
     (tmp_path / "loop.py").write_text(PROGRESS_BAR_SCRIPT)
     # This also waits for multiprocessing's resource tracker, which shares the pipes.
     done = subprocess.run([sys.executable, "loop.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert "it has made a bar" in done.stderr
     assert "leaked" not in done.stderr
 
 

@@ -17,9 +17,11 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ft
-from ft import harness, standby
+from ft import WatchdogConfig, harness, standby
+from ft.launcher import agent
 from ft.launcher.local import host_memory
 from ft.parallel import device
+from ft.parallel.group import Group
 from ft.watchdog import hang_dump
 
 pytestmark = pytest.mark.job
@@ -274,7 +276,7 @@ def test_on_a_gpu_a_warm_up_is_kept_out_of_the_last_tenth_and_must_free_its_memo
 
 
 def entered_after_a_warm_up():
-    group = ft.Group.alone(torch.device("cpu"))
+    group = Group.alone(torch.device("cpu"))
     dist.all_reduce(torch.zeros(1))
     group.close()
     before = hang_dump.HangDump.collect().entered
@@ -289,7 +291,14 @@ def write_entered(file):
 
 def test_a_warm_ups_collectives_do_not_count_in_a_hang_dump(tmp_path):
     with (run := ft.RunDir(tmp_path)).lock():
-        ft.launch(ft.LaunchConfig(max_restarts=0), 1, run, write_entered, tmp_path / "entered")
+        agent.launch(
+            ft.LaunchConfig(max_restarts=0),
+            1,
+            run,
+            write_entered,
+            tmp_path / "entered",
+            watchdog=WatchdogConfig(),
+        )
     assert (tmp_path / "entered").read_text() == "(1, 0)"
 
 

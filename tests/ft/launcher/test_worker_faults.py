@@ -7,7 +7,8 @@ import pytest
 import torch.distributed as dist
 from support import DISK_ONLY, NO_REWIND, assert_resumed_from_ram, field, inject
 
-from ft import Fatal, LaunchConfig, RunDir, harness, launch
+from ft import Fatal, LaunchConfig, RunDir, WatchdogConfig, harness
+from ft.launcher.agent import launch
 from ft.records import jsonl
 
 pytestmark = pytest.mark.job
@@ -86,7 +87,13 @@ def fail_in_a_collective():
 
 def test_giving_up_names_the_error_even_if_no_rank_is_blamed(tmp_path):
     with pytest.raises(Fatal, match="no progress: rank 1 raised DistStoreError: the store is"):
-        launch(LaunchConfig(max_restarts=0), 2, RunDir(tmp_path), fail_in_a_collective)
+        launch(
+            LaunchConfig(max_restarts=0),
+            2,
+            RunDir(tmp_path),
+            fail_in_a_collective,
+            watchdog=WatchdogConfig(),
+        )
 
 
 def test_progress_refills_the_restarts(run, reference):

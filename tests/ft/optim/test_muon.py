@@ -9,7 +9,7 @@ from torch import nn
 
 import ft
 from ft.optim import muon
-from ft.parallel import device
+from ft.parallel import device, sharding
 
 pytestmark = pytest.mark.job
 
@@ -38,8 +38,8 @@ def train(group, bf16=False, replicas=1):
     with torch.device("meta"):
         model = Uneven()
     config = ft.ParallelConfig(min_unit_mb=0, replicas=replicas, reduce="native")
-    ft.shard(model, model.layers, config, group)
-    ft.initialise(model.named_parameters(), fill, seed=0)
+    sharding.shard(model, model.layers, config, group)
+    sharding.initialise(model.named_parameters(), fill, seed=0)
     with pytest.MonkeyPatch.context() as patch:
         if bf16:
             patch.setattr(device, "compute_dtype", lambda *_: torch.bfloat16)
@@ -59,7 +59,7 @@ def set_gradients(model, step):
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for parameter in trained.values():
         parameter.grad = torch.zeros_like(parameter)
-    ft.initialise(((name, p.grad) for name, p in trained.items()), fill, seed=step + 1)
+    sharding.initialise(((name, p.grad) for name, p in trained.items()), fill, seed=step + 1)
 
 
 def digests(group):
@@ -91,7 +91,7 @@ def test_any_number_of_ranks_shares_the_work_and_gives_the_same_bits():
 
 def compare_with_torch(group):
     plain = Uneven()
-    ft.initialise(plain.named_parameters(), fill, seed=0)
+    sharding.initialise(plain.named_parameters(), fill, seed=0)
     first = {name: weight.detach().clone() for name, weight in plain.named_parameters()}
     matrices = [layer.weight for layer in plain.layers if layer.weight.requires_grad]
     vectors = [weight for weight in plain.parameters() if weight.dim() == 1]
@@ -116,7 +116,7 @@ def compare_with_torch(group):
                 momentum = theirs.state[weight]["momentum_buffer"]
                 torch.testing.assert_close(ours[f"momentum of {name}"], momentum)
     with pytest.raises(ft.InputError, match="Name the blocks"):
-        ft.shard(plain, [], ft.ParallelConfig(), group)
+        sharding.shard(plain, [], ft.ParallelConfig(), group)
         ft.Optimizer(plain, CONFIG)
     return errors
 

@@ -12,9 +12,12 @@ from torch import nn
 
 import ft
 import gpt
-from ft.parallel import device
-from ft.parallel.grad_norm import Squares
-from ft.parallel.group import STORE_FILE
+from ft import WatchdogConfig
+from ft.launcher import agent
+from ft.parallel import device, sharding
+from ft.parallel.grad_norm import Squares, grad_norm, gradients_of
+from ft.parallel.gradients import Gradients
+from ft.parallel.group import STORE_FILE, Group
 
 pytestmark = pytest.mark.job
 
@@ -29,9 +32,9 @@ def sharded(make, group, **settings):
     with torch.device("meta"):
         model = make()
     config = ft.ParallelConfig(min_unit_mb=0, **settings)
-    ft.shard(model, model.h, config, group)
-    ft.initialise([*model.named_parameters(), *model.named_buffers()], fill, seed=0)
-    return model, ft.Gradients(model, config, group)
+    sharding.shard(model, model.h, config, group)
+    sharding.initialise([*model.named_parameters(), *model.named_buffers()], fill, seed=0)
+    return model, Gradients(model, config, group, warn=print)
 
 
 def loss_of(model, *position):
@@ -61,11 +64,15 @@ class Awkward(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+def norm_of(model, group):
+    return grad_norm(gradients_of(model.parameters()), group)
+
+
 def compare_with_a_plain_loop(group, make, settings):
     model, gradients = sharded(make, group, **settings)
     optimizer = ft.Optimizer(model, ft.OptimConfig(clip=0.1, eps=1e-4))
     plain = make()
-    ft.initialise(plain.named_parameters(), fill, seed=0)
+    sharding.initialise(plain.named_parameters(), fill, seed=0)
     by_decay = [
         {"params": [p for p in plain.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in plain.parameters() if p.dim() == 1], "weight_decay": 0.0},
@@ -73,13 +80,15 @@ def compare_with_a_plain_loop(group, make, settings):
     adamw = torch.optim.AdamW(by_decay, lr=0.01, betas=(0.9, 0.95), eps=1e-4)
     compared = 0
     for step in range(3):
+        own = []
         for number in gradients.micro_batches(COUNT):
-            gradients.add(loss_of(model, step, number))
-        losses, _ = group.exchange(gradients.losses, COUNT)
+            own.append(loss_of(model, step, number))
+            gradients.add(own[-1])
+        losses, _ = group.exchange_rows(torch.stack(own).detach()[:, None], COUNT)
         adamw.zero_grad()
         expected = torch.stack([loss_of(plain, step, number) for number in range(COUNT)])
         expected.mean().backward()
-        assert losses == pytest.approx(expected.tolist(), rel=1e-5)
+        assert losses.flatten().tolist() == pytest.approx(expected.tolist(), rel=1e-5)
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(ours.full_tensor(), theirs, rtol=1e-5, atol=1e-5)
             if theirs.requires_grad:
@@ -87,7 +96,7 @@ def compare_with_a_plain_loop(group, make, settings):
                     ours.grad.full_tensor(), theirs.grad, rtol=1e-4, atol=1e-6
                 )
                 compared += 1
-        norm, clipped = optimizer.grad_norm(), nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        norm, clipped = norm_of(model, group), nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
         assert norm == pytest.approx(clipped.item(), rel=1e-5)
         optimizer.step(0.01, norm)
         adamw.step()
@@ -118,10 +127,10 @@ def train_awkward(group, folder, steps):
     for step in steps:
         for number in gradients.micro_batches(COUNT):
             gradients.add(loss_of(model, step, number))
-        optimizer.step(0.01, optimizer.grad_norm())
+        optimizer.step(0.01, norm_of(model, group))
     checkpoints.finish(steps[-1])
     assert model.head.weight is model.embedding.weight
-    return checkpoints.digest(steps[-1])
+    return checkpoints.digest_together(steps[-1])
 
 
 def test_tied_weights_and_empty_shards_through_2_4_3_and_1_ranks(tmp_path):
@@ -134,7 +143,7 @@ def poison_the_idle_slot(group):
     model, gradients = sharded(Awkward, group)
     for number in gradients.micro_batches(1):
         gradients.add(loss_of(model, number) * (math.nan if group.rank else 1))
-    return ft.Optimizer(model, ft.OptimConfig()).grad_norm()
+    return norm_of(model, group)
 
 
 def test_an_idle_ranks_nan_stays_out_of_the_sum():
@@ -158,9 +167,11 @@ class WithExperts(Awkward):
 
 def one_step(group, make, reduce):
     model, gradients = sharded(make, group, reduce=reduce)
+    passes = 0
     for number in gradients.micro_batches(COUNT):
         gradients.add(loss_of(model, number))
-    return len(gradients.losses)
+        passes += 1
+    return passes
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -240,7 +251,7 @@ def norm_after_a_step(group, make):
     model, gradients = sharded(make, group)
     for number in gradients.micro_batches(COUNT):
         gradients.add(loss_of(model, number))
-    return ft.Optimizer(model, ft.OptimConfig()).grad_norm()
+    return norm_of(model, group)
 
 
 def test_the_advice_in_the_refusals_keeps_the_bits():
@@ -253,7 +264,7 @@ def keeps_what_was_loaded(group):
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 5, device="meta"))
     model[1].running_mean.normal_()
     loaded = {name: tensor.clone() for name, tensor in model[:2].state_dict().items()}
-    ft.shard(model, [model[0]], ft.ParallelConfig(min_unit_mb=0), group)
+    sharding.shard(model, [model[0]], ft.ParallelConfig(min_unit_mb=0), group)
     now = {
         n: t.full_tensor() if hasattr(t, "full_tensor") else t
         for n, t in model.state_dict().items()
@@ -273,20 +284,25 @@ def train_in_two_groups(group, folder):
     group.gather(None)
     group.close()
     os.environ[STORE_FILE] += "-second"
-    second = ft.Group.connect(group.device, transport="gloo")
+    second = Group.connect(group.device, transport="gloo")
     assert group.shared_memory and not second.shared_memory
     assert train_awkward(second, f"{folder}/second", [1]) == first
     return ft.Exit.FINISHED
 
 
 def join_and_train_in_two_groups(folder):
-    return train_in_two_groups(ft.Group.join("cpu"), folder)
+    return train_in_two_groups(Group.join("cpu"), folder)
 
 
 def test_a_group_can_be_closed_and_another_joined(tmp_path):
     with (run := ft.RunDir(tmp_path)).lock():
         once = ft.LaunchConfig(max_restarts=0)
-        assert ft.launch(once, 2, run, join_and_train_in_two_groups, tmp_path) == 0
+        assert (
+            agent.launch(
+                once, 2, run, join_and_train_in_two_groups, tmp_path, watchdog=WatchdogConfig()
+            )
+            == 0
+        )
     assert (tmp_path / "second/checkpoints/step-00000001/manifest.json").exists()
 
 
@@ -344,7 +360,7 @@ def norm_by_definition(tensors):
 @pytest.mark.parametrize("chunk", [1 << 14, 1 << 24])
 def test_the_norm_has_the_bits_of_its_definition_at_any_chunk_size(chunk, monkeypatch):
     monkeypatch.setattr(device, "chunk_numel", lambda _: chunk)
-    alone = ft.Group(0, 1, torch.device("cpu"), "")
+    alone = Group(0, 1, torch.device("cpu"), "")
     for case in [*norm_cases(), [torch.tensor([1e-44, -3e-45])], [torch.tensor([3e38, 1.0])]]:
         if all(tensor.isfinite().all() for tensor in case):
             assert global_norm(case, [len(t) for t in case], alone) == norm_by_definition(case)
@@ -355,14 +371,14 @@ def updated(group, threads):
     torch.set_num_threads(threads)
     with torch.device("meta"):
         model = nn.Linear(131, 509)
-    ft.shard(model, [], ft.ParallelConfig(), group)
-    ft.initialise(model.named_parameters(), fill, seed=0)
+    sharding.shard(model, [], ft.ParallelConfig(), group)
+    sharding.initialise(model.named_parameters(), fill, seed=0)
     optimizer = ft.Optimizer(model, ft.OptimConfig())
     for step in range(4):
         for name, parameter in model.named_parameters():
             parameter.grad = torch.empty_like(parameter)
-            ft.initialise([(name, parameter.grad)], fill, seed=step + 1)
-        optimizer.step(0.01, optimizer.grad_norm())
+            sharding.initialise([(name, parameter.grad)], fill, seed=step + 1)
+        optimizer.step(0.01, norm_of(model, group))
     return [p.full_tensor().detach().numpy().tobytes().hex() for p in model.parameters()]
 
 

@@ -15,9 +15,11 @@ from support import field
 from torch import nn
 
 import ft
+from ft import WatchdogConfig
 from ft.checkpoint.tiers.memory import Memory
+from ft.launcher import agent
 from ft.parallel import cpu
-from ft.parallel.group import allow_many_connections
+from ft.parallel.group import Group, allow_many_connections
 
 pytestmark = pytest.mark.job
 SMALL_COLLECTIVES = ("all_reduce", "all_gather", "broadcast", "barrier")
@@ -68,7 +70,7 @@ def test_every_step_has_two_all_reduces_and_no_other_small_collective(run_loop, 
 def count_connections(folder):
     os.environ["LOCAL_WORLD_SIZE"] = "1"  # as if each rank had a node of its own
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    group = ft.Group.join("cpu", transport="gloo")
+    group = Group.join("cpu", transport="gloo")
     dist.new_group(backend="gloo")  # as the peer tier does
     group.gather(None)
     connections = psutil.Process().net_connections()
@@ -80,7 +82,14 @@ def count_connections(folder):
 
 def test_between_nodes_a_rank_connects_only_to_those_that_it_talks_to(tmp_path):
     with (run := ft.RunDir(tmp_path)).lock():
-        ft.launch(ft.LaunchConfig(max_restarts=0), 8, run, count_connections, tmp_path)
+        agent.launch(
+            ft.LaunchConfig(max_restarts=0),
+            8,
+            run,
+            count_connections,
+            tmp_path,
+            watchdog=WatchdogConfig(),
+        )
     counts = [int(file.read_text()) for file in tmp_path.glob("connections-*")]
     assert counts == [2] * 8  # its neighbours in the ring, and not twice seven
 

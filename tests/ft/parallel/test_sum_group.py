@@ -14,7 +14,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.overrides import TorchFunctionMode
 
 import ft
-from ft.parallel import fold
+from ft.parallel import fold, sharding
+from ft.parallel.gradients import Gradients
 from ft.parallel.sum_plan import bytes_between_nodes, plan_round
 
 # The plan
@@ -164,8 +165,8 @@ def summed(group, sum_group, precision, prepare=lambda model: None):
     model = Model()
     prepare(model)
     config = ft.ParallelConfig(min_unit_mb=0, sum_group=sum_group, precision=precision)
-    ft.shard(model, model.layers[:1], config, group)
-    gradients = ft.Gradients(model, config, group)
+    sharding.shard(model, model.layers[:1], config, group)
+    gradients = Gradients(model, config, group, warn=print)
     for _ in range(2):  # nothing of the first step may stay behind
         for number in gradients.micro_batches(COUNT):
             model.zero_grad()

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ft import Generation, InputError, RunDir
+from ft import InputError, RunDir
 from ft.records import claims, jsonl
 from ft.records.decisions import DecisionLog
-from ft.records.generations import Superseded
+from ft.records.generations import Generation, Superseded
 
 FIRST = {"a": 0, "b": 0}
 
@@ -68,7 +68,7 @@ def test_a_decision_that_a_kill_left_without_a_copy_gets_one(tmp_path):
     run = RunDir(tmp_path)
     Generation.claim(run)
     jsonl.append(run.decisions_file, {"generation": 1, "kind": "discard", "step": 2, "spike": 3})
-    assert len(Generation.claim(run).timeline.decisions) == 1
+    assert len(Generation.claim(run).history.decisions) == 1
     run.decisions_file.write_text(run.decisions_file.read_text().replace("3", "7"))
     with pytest.raises(InputError, match="Put back line 1"):
         DecisionLog.read(run)
@@ -84,7 +84,7 @@ def test_a_lost_last_decision_is_refused_with_advice_that_works(tmp_path):
     with pytest.raises(InputError, match="Put back line 2") as refusal:
         Generation.claim(run)
     run.decisions_file.write_text(first_line + str(refusal.value).partition("it: ")[2] + "\n")
-    assert Generation.claim(run).timeline == generation.timeline
+    assert Generation.claim(run).history == generation.history
 
 
 def test_no_flipped_bit_or_cut_in_a_record_changes_what_is_read(tmp_path):

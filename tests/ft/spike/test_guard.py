@@ -6,6 +6,9 @@ import pytest
 from support import on_ranks
 
 import ft
+from ft.records.generations import Generation
+from ft.spike.guard import Guard
+from ft.testing.inject import Injector
 
 pytestmark = pytest.mark.job
 
@@ -29,12 +32,15 @@ class CountingStream:
 def spike_twice_at_step_6(group, folder, tokens_per_sample):
     """Steps 1 to 4 take 2 samples each, and the later ones take 4. Step 2 is wholly masked."""
     run = ft.RunDir(folder)
-    generation = ft.Generation.begin(run, group)
-    faults = ft.Injector([], run, group)
+    run.create({}, {})
+    generation = Generation.begin(run, group)
+    faults = Injector([], run, group)
     config = ft.SpikeConfig(rewind=3, skip_ahead=1)
     for _ in "first run", "triage":
         stream = CountingStream(tokens_per_sample)
-        guard = ft.Guard(config, stream, generation, group, faults, restored=0)
+        guard = Guard(
+            config, stream, generation, group, faults, 0, False, ft.CheckpointConfig(), lambda: None
+        )
         for step in range(1, 6):
             batch = 2 if step <= 4 else 4
             loss = 0.0 if step == 2 else 1.0

@@ -10,6 +10,7 @@ import data
 import ft
 import train
 from ft import session, step
+from ft.parallel.gradients import Gradients
 
 
 def optimizer_state():
@@ -43,7 +44,7 @@ def schedule_position():
 
 def ordered_reduction():
     native = ft.ParallelConfig(reduce="native")
-    session.Gradients = lambda model, _, group, warn: ft.Gradients(model, native, group, warn)
+    session.Gradients = lambda model, _, group, warn: Gradients(model, native, group, warn)
 
 
 def moving_average():
