@@ -16,8 +16,9 @@ import gpt
 from configs import Config, keys
 from ft.launcher.local import fork_server
 from ft.launcher.local.worker import exit_at_once, torchrun_rank
-from ft.parallel import device, elastic
-from ft.records.provenance import Code
+from ft.parallel import device
+from ft.session import elastic
+from ft.session.provenance import Code
 from ftgpt import command_line, corpora, data_plan, init_from, startup
 
 # The run warns if it resumes with other versions of these files.

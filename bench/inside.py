@@ -13,10 +13,10 @@ import data
 import ft
 import train
 from configs import Config
-from ft import entry
+from ft.entry import entry
 from ft.launcher.cluster.election import elect_first_node
 from ft.launcher.local import fork_server
-from ft.rank import Rank
+from ft.session.rank import Rank
 from ftgpt import command_line, startup
 
 # Like a training function, but it also gets the rank that the session belongs to.

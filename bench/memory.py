@@ -10,7 +10,7 @@ from bench.figures import header, median, row
 from bench.workspace import Workspace
 from configs import Config
 from ft.parallel import device
-from ft.rank import Rank
+from ft.session.rank import Rank
 from train import Trainer
 
 SAVED_STEP = 5  # by its end, a rank has filled two slots and has written one to the disk

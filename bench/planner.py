@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from bench.runs import Runs, temporary_runs
 from bench.workspace import ENDLESS, interruptible
 from ft import RunDir
-from ft.goodput.planner import goodput
-from ft.goodput.planner.scenario import measure
-from ft.goodput.report.ledger import Ledger, Use
+from ft.planner import goodput
+from ft.planner.scenario import measure
+from ft.report.ledger import Ledger, Use
 
 # Several kills may come before a step is made, and the launcher must not give up for that.
 SETTINGS = [*ENDLESS, "wandb.mode=disabled", "launch.max_restarts=99"]

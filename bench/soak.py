@@ -16,12 +16,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ft import Exit, Fatal, InputError
-from ft.records import durable, jsonl
-from ft.testing.chaos.faults import KINDS
-from ft.testing.chaos.outcome import Outcome
-from ft.testing.chaos.schedule import possible_kinds
-from ft.testing.chaos.trial import DEFAULT_PARENT_FOLDER, Trial
-from ftgpt import chaos_plan, command_line
+from ft.base import durable
+from ft.chaos.faults import KINDS
+from ft.chaos.outcome import Outcome
+from ft.chaos.schedule import possible_kinds
+from ft.chaos.trial import DEFAULT_PARENT_FOLDER, Trial
+from ft.entry.entry import status_of
+from ft.records import jsonl
+from ftgpt import chaos_plan
 
 DEFAULT_FAULTS = 2000
 DEFAULT_EACH_KIND = 10
@@ -202,7 +204,7 @@ def main() -> int:
     given = parser.parse_intermixed_args()
     if given.faults < 1:
         parser.error("--faults must be 1 or more")
-    return command_line.status_of(
+    return status_of(
         lambda: soak(
             given.overrides, given.tally, given.seed, given.faults, given.each, given.minutes
         )

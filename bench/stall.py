@@ -24,9 +24,9 @@ from bench.figures import Comparison, header, median, number, row
 from bench.workspace import Measured, Workspace
 from configs import Config
 from ft.checkpoint.restore import find_checkpoint
+from ft.guard.detector import Detector
 from ft.parallel.sharding import local_rows
-from ft.rank import Rank
-from ft.spike.detector import Detector
+from ft.session.rank import Rank
 from train import Trainer
 
 NONE = "no save"

@@ -19,9 +19,6 @@ tokenizer.py       The tokenizers' interface, the byte and character ones, and h
 hub_tokenizer.py   A Hugging Face tokenizer, with its model's special tokens and chat template.
 tokenizer_pins.py  Keeps a Hub tokenizer at one commit.
 special_text.py    Text that spells a special token.
-durable.py         File writes that survive a crash, and a second writer.
-lease.py           Lets one process prepare while the others wait.
-remote.py          Tells a server's outage from a wrong name.
 config.py          The `data.*` settings, and the errors for unusable data.
 readers/           Finds and reads the user's text files, datasets, token files and tokenizers.
 """

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from data.corpus import Corpus
+from data.ids import Ids
 from data.sequences import Sequences, count_sequences
-from data.tokenizer import Ids
 
 Batch = tuple[Tensor, Tensor]  # inputs and targets
 

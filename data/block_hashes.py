@@ -24,9 +24,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from data.durable import rename
+from data.ids import Ids
 from data.shard import CHUNK_TOKENS, BadFileError, Shard, read_bytes
-from data.tokenizer import Ids
+from ft.base import durable
 
 FORMAT = 1
 BLOCK_TOKENS = 1 << 13  # divides CHUNK_TOKENS. The last block of a shard may be shorter.
@@ -100,7 +100,9 @@ class BlockHashes:
                 entries["check"] = entries["hash"] ^ np.uint64(self._key)
                 file.seek(-len(content), os.SEEK_CUR)
                 file.write(entries.tobytes())
-        rename(draft, self.path)  # if another process was faster, its file has the same bytes
+        durable.rename(
+            draft, self.path
+        )  # if another process was faster, its file has the same bytes
 
 
 def write_draft(draft: Path, shards: Sequence[Shard]) -> Iterator[tuple[Shard, Ids]]:

@@ -3,13 +3,17 @@
 import dataclasses
 from dataclasses import dataclass
 
+from ft.base.errors import Exit, InputError
 
-class CorpusError(Exception):
+
+class CorpusError(InputError):
     """The user's data cannot be used. The message names the cause."""
 
 
 class CacheClearedError(CorpusError):
     """A file that ftgpt has made is gone. The user need do nothing: `prepare` makes it again."""
+
+    status = Exit.STOPPED
 
 
 @dataclass

@@ -21,11 +21,12 @@ import xxhash
 
 from data.block_hashes import BlockHashes, write_draft
 from data.config import CacheClearedError, CorpusError, DataConfig
-from data.durable import new_draft, remove_drafts
-from data.lease import Lease, do_once
+from data.ids import Ids
 from data.reading import Reading
 from data.shard import CHUNK_TOKENS, BadFileError, Shard
-from data.tokenizer import Ids, NoTokenizer, Tokenizer, tokenizer_from_json
+from data.tokenizer import NoTokenizer, Tokenizer, tokenizer_from_json
+from ft.base import durable
+from ft.base.lease import Lease, do_once
 
 log = logging.getLogger(__name__)
 
@@ -155,14 +156,14 @@ class Corpus:
 
         def hash_blocks(_: Lease) -> None:
             log.info("hashing the tokens of %s, once", self.folder)
-            draft = new_draft(hashes.path)
+            draft = durable.new_draft(hashes.path)
             try:
                 if self._fingerprint_of(write_draft(draft, self.shards)) != self.fingerprint:
                     raise self._fingerprint_error()
                 hashes.store(draft)
             finally:
                 draft.unlink(missing_ok=True)
-            remove_drafts(hashes.path)
+            durable.remove_drafts(hashes.path)
 
         what = f"hash the tokens of {self.folder}"
         do_once(hashes.path, what, hash_blocks, lock=hashes.path.with_suffix(".lock"))
@@ -178,7 +179,7 @@ class Corpus:
 
     def hashed(self) -> "Corpus":
         """Store the block hashes of a new corpus, and return the corpus with its fingerprint."""
-        draft = new_draft(self.folder / "blocks")
+        draft = durable.new_draft(self.folder / "blocks")
         corpus = replace(self, fingerprint=self._fingerprint_of(write_draft(draft, self.shards)))
         corpus.block_hashes.store(draft)
         return corpus

@@ -20,11 +20,11 @@ import shutil
 import uuid
 from pathlib import Path
 
-from data import durable
 from data.corpus import INDEX, shard_path
-from data.lease import Lease
+from data.ids import Ids
 from data.shard import BadFileError
-from data.tokenizer import Ids
+from ft.base import durable
+from ft.base.lease import Lease
 
 _PROGRESS = "progress-2.json"
 _OLD_PROGRESS = "progress.json"
@@ -109,10 +109,10 @@ class ShardDrafts:
         """Let a later attempt resume from here. Raises LeaseLostError if one has begun already."""
         index, offset = divmod(self.tokens, self._shard_tokens)
         if offset:
-            durable.fsync(self._draft(index, self._attempt))  # the record must not be ahead of it
+            durable.sync(self._draft(index, self._attempt))  # the record must not be ahead of it
         self._lease.check()
         record = json.dumps([self.batches, self.tokens, self._attempt])
-        durable.write_atomically(self._folder / _PROGRESS, record)
+        durable.write(self._folder / _PROGRESS, record)
 
     def training_end(self) -> tuple[int, int] | None:
         """Return the batches and the tokens for training, or None if they are not all written."""
@@ -124,7 +124,7 @@ class ShardDrafts:
     def end_training(self) -> tuple[int, int]:
         """Record that the next batches are held out. Every attempt gets here at the same token."""
         end = self.batches, self.tokens
-        durable.write_atomically(self._folder / _TRAINING_END, json.dumps(end))
+        durable.write(self._folder / _TRAINING_END, json.dumps(end))
         return end
 
     def finish(self) -> None:

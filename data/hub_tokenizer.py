@@ -15,11 +15,10 @@ from typing import Any, cast
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from data.config import CorpusError
+from data.ids import Ids
 
-Ids = NDArray[np.integer[Any]]
 HubConfigs = dict[str, dict[str, Any]]  # the keys of a model's JSON files, by the files' names
 
 END_OF_TEXT = "<|endoftext|>"

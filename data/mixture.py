@@ -10,10 +10,10 @@ from pathlib import Path
 from data import tokenizer_pins
 from data.config import CorpusError, DataConfig, SourceConfig
 from data.corpus import REHASH_UP_TO_BYTES, TOKENIZER, Corpus
+from data.ids import Ids
 from data.preparation import prepare
 from data.reading import Reading
 from data.tokenizer import (
-    Ids,
     NoTokenizer,
     Tokenizer,
     give_the_same_ids,

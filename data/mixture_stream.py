@@ -12,11 +12,11 @@ from typing import Any
 from data.batches import Validation
 from data.config import CorpusError, DataConfig
 from data.corpus import Corpus
+from data.ids import Ids
 from data.interleave import Interleaving, Weights
 from data.mixture import Mixture, naming_source
 from data.sequences import Sequences
 from data.stream import BaseStream, Stream
-from data.tokenizer import Ids
 
 # With many sources `tokens/NAME` would be most of the log, so it is then logged less often.
 MANY_SOURCES = 32

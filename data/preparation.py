@@ -20,14 +20,14 @@ from data import special_text, token_corpora, tokenizer_pins, tokenizing
 from data.config import CorpusError, DataConfig
 from data.corpus import FORMAT, INDEX, TOKENIZER, Corpus, damaged
 from data.drafts import remove_leftovers
-from data.durable import exists_now, wait_until_visible, write_atomically
-from data.lease import Lease, do_once
 from data.readers import hub_datasets, saved_datasets, splits, token_files
 from data.readers.files import file_identity
 from data.readers.sources import Source, open_source
 from data.reading import Reading
 from data.shard import BadFileError
 from data.tokenizer import give_the_same_ids, stored_tokenizer, tokenizer_file, tokenizer_from_json
+from ft.base import durable
+from ft.base.lease import Lease, do_once
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def _prepare_text(
         functools.partial(tokenizing.write_shards, folder, config, source, reading, definition),
     )
     if is_pinned_now and not commit_file.exists():
-        write_atomically(commit_file, reading.revisions[str(dataset)], replace=False)
+        durable.write_if_absent(commit_file, reading.revisions[str(dataset)])
     tokenizing.warn_of_skipped_records(folder)
     special_text.warn_if_noted(folder)
     return folder, reading
@@ -156,7 +156,7 @@ def _commit_for(config: DataConfig, commit_file: Path) -> str:
 
     So a launch after `ftgpt prepare` needs no network, and does not prepare the corpus again.
     """
-    if exists_now(commit_file):
+    if durable.exists_now(commit_file):
         return commit_file.read_text(encoding="utf-8").strip()
     return hub_datasets.current_commit(config)
 
@@ -232,12 +232,12 @@ def _built(folder: Path, build: Callable[[Lease], Corpus]) -> Path:
         log.info("preparing the corpus in %s", folder)
         with contextlib.suppress(FileExistsError):
             folder.mkdir()
-        wait_until_visible(folder)
+        durable.wait_until_visible(folder)
         try:
             corpus = build(lease).hashed()
         except BadFileError as error:
             raise damaged(folder, str(error), is_in_cache=True) from error
-        write_atomically(folder / INDEX, corpus.index(), replace=False)
+        durable.write_if_absent(folder / INDEX, corpus.index())
         remove_leftovers(folder)
 
     do_once(folder / INDEX, f"prepare {folder}", build_and_index, lock=folder.with_suffix(".lock"))

@@ -11,8 +11,8 @@ import xxhash
 
 from data.config import CorpusError, DataConfig
 from data.corpus import Corpus
+from data.ids import Ids
 from data.permutation import permute
-from data.tokenizer import Ids
 
 # `val_split=spread` holds out whole stretches. With single sequences, most of a held-out
 # sequence's document would be trained on.

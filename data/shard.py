@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.tokenizer import Ids
+from data.ids import Ids
 
 CHUNK_TOKENS = 1 << 19  # the most tokens that are read from a file at once
 _MAX_OPEN_FILES = 4096

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from data.corpus import INDEX
-from data.durable import exists_now, write_atomically
 from data.readers.text import Piece
+from ft.base import durable
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ def noting_the_first(
     for batch in batches:
         if not is_found and (match := pattern.search("\0".join([piece.text for piece in batch]))):
             is_found = True
-            if not exists_now(folder / INDEX):
-                write_atomically(folder / _RECORD, json.dumps({"token": match[0]}), replace=False)
+            if not durable.exists_now(folder / INDEX):
+                durable.write_if_absent(folder / _RECORD, json.dumps({"token": match[0]}))
         yield batch
 
 

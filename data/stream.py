@@ -12,7 +12,6 @@ and all other positions still hold the same sequences.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,29 +19,30 @@ from torch import Tensor
 from data.batches import Validation, to_batch
 from data.config import DataConfig
 from data.corpus import Corpus
+from data.ids import Ids
 from data.mixture import Mixture
 from data.sequences import Sequences
-from data.tokenizer import Ids
+from ft.base.cursor import Cursor
 
 
-class BaseStream:
-    """What the streams of a single corpus and of a mixture share: the position, and its skips.
+class BaseStream(Cursor):
+    """What the streams of a single corpus and of a mixture share: batches, by position.
 
     Reading a batch does not move the stream. After each step, the training loop sets
     `stream.position = stream.after(stream.position, global_batch)`.
 
     Attributes:
-        position: The position of the next sequence to train on.
         tokens_per_sample: The number of tokens in a sequence.
         noise: Ranges of positions that return random tokens. Tests use them to cause a loss spike.
     """
 
+    tokens_per_sample: int
+
     def __init__(self, corpus: Corpus | Mixture, block_size: int) -> None:
-        self.position = 0
+        super().__init__()
         self.tokens_per_sample = block_size
         self.noise: Sequence[tuple[int, int]] = ()
         self._corpus = corpus
-        self._skipped: list[tuple[int, int]] = []  # sorted ranges that do not touch or overlap
 
     def batch(self, position: int, size: int) -> tuple[Tensor, Tensor]:
         """Return the inputs and targets of the next `size` sequences, from `position` on.
@@ -60,41 +60,6 @@ class BaseStream:
 
     def _read(self, position: int) -> Ids:
         raise NotImplementedError
-
-    def after(self, position: int, count: int) -> int:
-        """Return the position that comes next when `count` sequences are read from `position` on.
-
-        With no skipped ranges, that is `position + count`. The result is never a skipped position.
-        """
-        for start, end in self._skipped:
-            if position + count < start:
-                break  # we stop before this range, and so before all later ones
-            if position < end:
-                read_before_range = max(start - position, 0)
-                count -= read_before_range
-                position = end
-        return position + count
-
-    def leave_out(self, ranges: Sequence[tuple[int, int]]) -> None:
-        """Set the positions to skip, in place of any that were set before.
-
-        Args:
-            ranges: Pairs `(start, end)`, where `end` is excluded. They may overlap.
-        """
-        merged: list[tuple[int, int]] = []
-        for start, end in sorted(ranges):
-            if merged and start <= merged[-1][1]:
-                previous_start, previous_end = merged[-1]
-                merged[-1] = (previous_start, max(previous_end, end))
-            else:
-                merged.append((start, end))
-        self._skipped = merged
-
-    @property
-    def taken(self) -> int:
-        """The number of sequences trained on: the positions so far, less the skipped ones."""
-        skipped = sum(max(min(end, self.position) - start, 0) for start, end in self._skipped)
-        return self.position - skipped
 
     def text(self, position: int, count: int) -> str:
         """Decode `count` sequences from `position` on, so that a person can read a batch."""
@@ -149,9 +114,3 @@ class Stream(BaseStream):
     def epochs(self, taken: int) -> dict[str, float]:
         """Return how many epochs the corpus has made, once `taken` sequences are trained on."""
         return {"": self.after(0, taken) / self.epoch_size}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position = state["position"]

@@ -8,13 +8,14 @@ from pathlib import Path
 from data import tokenizing
 from data.config import CorpusError, DataConfig
 from data.corpus import INDEX, TOKENIZER, Corpus
-from data.durable import exists_now, write_atomically
-from data.lease import Lease
+from data.ids import Ids
 from data.readers.saved_datasets import read_ids, refuse_loss_mask
 from data.readers.token_checks import largest_id
 from data.reading import Reading
 from data.shard import Shard
-from data.tokenizer import Ids, NoTokenizer, Tokenizer, make_tokenizer, tokenizer_from_json
+from data.tokenizer import NoTokenizer, Tokenizer, make_tokenizer, tokenizer_from_json
+from ft.base import durable
+from ft.base.lease import Lease
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +116,7 @@ def _store_tokenizer(
         explanation += ". If the number is huge, the ids may be narrower: set data.format=uint16"
     largest = max(largest_id(ids, place, limit, explanation) for place, ids in ids_by_place)
     tokenizer = named or NoTokenizer(largest + 1)
-    is_unfinished = not exists_now(folder / INDEX)  # another process may have been faster
-    write_atomically(folder / TOKENIZER, tokenizer.to_json(), replace=is_unfinished)
+    is_unfinished = not durable.exists_now(folder / INDEX)  # another process may have been faster
+    write = durable.write if is_unfinished else durable.write_if_absent
+    write(folder / TOKENIZER, tokenizer.to_json())
     return tokenizer

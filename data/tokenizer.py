@@ -14,12 +14,12 @@ from typing import Protocol
 import numpy as np
 import tokenizers
 
-from data import remote
 from data.config import CorpusError
 from data.hub_tokenizer import END_OF_TEXT, HubConfigs, HubTokenizer, is_stored_by_ftgpt
-from data.hub_tokenizer import Ids as Ids
+from data.ids import Ids
 from data.readers import hub_tokenizers, tokenizer_files
 from data.reading import Reading
+from ft.base import remote
 
 BUILT_IN = ("byte", "char")
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import xxhash
 
-from data.durable import exists_now, write_atomically
 from data.readers import hub_tokenizers
 from data.reading import Reading
 from data.tokenizer import BUILT_IN, as_corpus_error, local_path, read_definition
+from ft.base import durable
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def pin(
     commit_file = _file_for(key, cache, ".commit")
     commit = reading.revisions.get(key)
     if commit is None:
-        if not exists_now(commit_file):
+        if not durable.exists_now(commit_file):
             with as_corpus_error(name):
                 _store(commit_file, hub_tokenizers.download(name).name)
         commit = commit_file.read_text(encoding="utf-8").strip()
@@ -52,7 +52,7 @@ def pin(
     file = _file_for(exact, cache, ".json")
     log.info("the commit of the tokenizer %s is %s", repository, commit)
     reading = reading.with_revision(key, commit)
-    if not exists_now(file):
+    if not durable.exists_now(file):
         with as_corpus_error(name):
             definition = read_definition(hub_tokenizers.download(exact), name)
             if hub_tokenizers.is_offline():  # the Hub may have files that its cache here lacks
@@ -68,4 +68,4 @@ def _file_for(key: str, cache: Path, suffix: str) -> Path:
 def _store(file: Path, text: str) -> None:
     """The first writer wins, so processes that start at once all get the same tokenizer."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, text, replace=False)
+    durable.write_if_absent(file, text)

@@ -25,13 +25,14 @@ from data import special_text
 from data.config import CorpusError, DataConfig
 from data.corpus import INDEX, TOKENIZER, Corpus, token_dtype
 from data.drafts import ShardDrafts
-from data.durable import exists_now, write_atomically
-from data.lease import Lease
+from data.ids import Ids
 from data.readers.records import BadRecords
 from data.readers.sources import Read, Source
 from data.readers.text import PIECE_CHARS, Piece
 from data.reading import Reading
-from data.tokenizer import Ids, Tokenizer, make_tokenizer, tokenizer_from_json
+from data.tokenizer import Tokenizer, make_tokenizer, tokenizer_from_json
+from ft.base import durable
+from ft.base.lease import Lease
 
 log = logging.getLogger(__name__)
 
@@ -138,9 +139,9 @@ def _append(
 
 def _record_skipped(folder: Path, part: str, bad: BadRecords) -> None:
     """Keep the count with the corpus, so that every launch can tell it."""
-    if bad.count and not exists_now(folder / INDEX):
+    if bad.count and not durable.exists_now(folder / INDEX):
         record = json.dumps({"records": bad.count, "first": bad.first}, indent=2)
-        write_atomically(folder / _SKIPPED.format(part), record)
+        durable.write(folder / _SKIPPED.format(part), record)
 
 
 def warn_of_skipped_records(folder: Path) -> None:
@@ -161,7 +162,7 @@ def _load_or_make_tokenizer(
         if definition is None:
             texts = _texts(source, config)
             definition = make_tokenizer(str(config.tokenizer), texts, reading).to_json()
-        write_atomically(file, definition, replace=False)
+        durable.write_if_absent(file, definition)
     return tokenizer_from_json(file.read_text(encoding="utf-8"))
 
 

@@ -1,20 +1,17 @@
 """Fault tolerance for a PyTorch training loop. It knows nothing of GPTs, text or Hydra.
 
-A loop needs `run`, `Session` and `Step`, and the config classes. The other exported names are the
-parts that a session is made of.
+A loop needs `run`, `Session`, `Step` and the config classes. Each package below imports only those
+on later lines:
 
-entry, session  from a function to running ranks, and what the function calls
-step            what it calls within a step; step_means has the step's loss and metrics
-standby         what a waiting worker runs, so that a restart need not compile
-parallel        the same bits on any number of ranks
-optim           AdamW, Muon, the schedule, and the state of stock optimizers
-checkpoint      saving to RAM, a peer and storage, and restoring
-launcher        starting workers, and starting them again
-watchdog        noticing a hung or slow rank
-spike           undoing a loss spike, and catching a rank that miscalculates
-records         what a run keeps in its folder
-testing         injected faults, and chaos trials
-goodput         what failures cost
+chaos, planner           trials under random faults; what failures will cost
+report                   where a run is, and what its failures have cost
+entry                    from a training function to running ranks
+session                  what that function calls
+launcher, guard, optim   starting workers again; undoing spikes and miscalculations; optimizers
+checkpoint               saving to RAM, a peer and storage, and restoring
+parallel, watchdog       the same bits on any number of ranks; noticing a hung rank
+records                  what a run keeps in its folder
+base                     errors, files and retries
 
 The exported names are in `exports`, which is imported on first use. It imports torch, which takes
 seconds, and a command that only reads a run's logs should not wait for that.

@@ -10,13 +10,13 @@ from pathlib import Path
 import ft
 import train
 from configs import Config
-from ft import branch
+from ft.chaos import schedule, trial
+from ft.chaos.faults import KINDS
+from ft.chaos.local_cluster import Overrides
+from ft.chaos.settings import TrialSettings, nodes_that_fit
+from ft.entry import branch
 from ft.harness import Job
 from ft.records.decisions import DecisionLog
-from ft.testing.chaos import schedule, trial
-from ft.testing.chaos.faults import KINDS
-from ft.testing.chaos.local_cluster import Overrides
-from ft.testing.chaos.settings import TrialSettings, nodes_that_fit
 from ftgpt import command_line, composing, corpora, preflight, replay, resume
 
 TRAIN = [sys.executable, train.__file__]

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 
 from ft.base import credentials
-from ft.errors import Exit, Fatal
+from ft.base.errors import Exit, Fatal
 
 # Each command's line in the help text.
 COMMANDS = {

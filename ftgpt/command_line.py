@@ -7,14 +7,12 @@ from dataclasses import dataclass
 
 from configs import keys
 from configs.schema import Config
-from data import CorpusError
-from data.remote import UnreachableError
-from ft import Exit, InputError, entry, streams
-from ft.errors import Stopped
+from ft import Exit, InputError
+from ft.base import streams
+from ft.entry import entry
+from ft.entry.entry import status_of
 from ftgpt import composing, init_from, run_settings, sweep
 from ftgpt.validate import validate
-from gpt import ModelError
-from gpt.hub import HubUnreachableError
 
 
 @dataclass
@@ -56,24 +54,13 @@ def run(command: Callable[[Request], int], *, resumes: bool = True) -> int:
 @streams.never_fail_or_block()
 def launch_status(launch: Callable[[], int]) -> int:
     """`status_of` for a command that may prepare data and train. It shows the preparation."""
-    logging.getLogger("data").setLevel(logging.INFO)
-    logging.getLogger("data").handlers = [logging.StreamHandler()]
+    for name in "data", "ft.base.lease":
+        logging.getLogger(name).setLevel(logging.INFO)
+        logging.getLogger(name).handlers = [logging.StreamHandler()]
     status = status_of(launch)
     if status == Exit.STOPPED:
         print(entry.STOPPED_MESSAGE, file=sys.stderr)
     return status
-
-
-def status_of(action: Callable[[], int]) -> int:
-    """Run `action`, and turn an expected error into a line on stderr and an exit status."""
-
-    def stop_at_an_outage() -> int:
-        try:
-            return action()
-        except (UnreachableError, HubUnreachableError) as error:
-            raise Stopped(str(error)) from error
-
-    return entry.status_of(stop_at_an_outage, bad_input=(CorpusError, ModelError))
 
 
 def parse(arguments: Sequence[str]) -> Config:

@@ -15,6 +15,7 @@ from data.mixture import mixture_of, prepare_source
 from data.reading import Reading
 from data.tokenizer import NoTokenizer, give_the_same_ids, stored_tokenizer
 from ft import InputError, RunDir
+from ft.base.remote import UnreachableError
 from ft.records.decisions import DecisionLog
 from ftgpt import source_records
 from ftgpt.source_records import SourceRecord
@@ -87,7 +88,7 @@ def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None)
     # A dropped source is needed only if earlier steps are made again, so it may be missing.
     for name in sorted(records.keys() - config.mix.keys()):
         as_before = dataclasses.replace(config, mix={name: records[name].settings})
-        with contextlib.suppress(CorpusError):
+        with contextlib.suppress(CorpusError, UnreachableError):
             corpus = _open_dropped_source(name, records[name], as_before, run, own_copy)
             mixture = mixture.with_dropped_source(name, corpus, as_before.of_source(name))
     if records:  # without a tokenizer, the vocabulary would follow the sources' largest id

@@ -3,7 +3,7 @@
 import data
 import ft
 from configs import Config
-from ft.parallel.elastic import BatchSchedule
+from ft.session.elastic import BatchSchedule
 
 
 def apply(

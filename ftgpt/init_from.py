@@ -20,10 +20,11 @@ import gpt
 from configs import keys
 from configs.schema import Config
 from data.tokenizer import ByteTokenizer, CharTokenizer, NoTokenizer, stored_tokenizer
+from ft.base.errors import error_with
+from ft.base.remote import UnreachableError
 from ft.checkpoint import ownership
 from ft.checkpoint.tiers.storage import Storage
-from ft.config_checks import STORAGE
-from ft.errors import Stopped
+from ft.entry.config_checks import STORAGE
 from ft.parallel import sharding
 from ft.parallel.group import Group
 from ft.records.place import has_run
@@ -31,7 +32,6 @@ from ft.records.settings import show
 from ftgpt import composing, run_settings
 from ftgpt.composing import Composed
 from ftgpt.corpora import Data
-from gpt.hub import HubUnreachableError
 
 HUB_PREFIX = "hf:"
 _NO_CHAT_SETTINGS = (None, None)
@@ -185,7 +185,7 @@ def _compare_tokenizers(name: str, config: Config, corpus: Data, run: ft.RunDir)
     """The run has a tokenizer already, so it can go on even if the model's own cannot be read."""
     try:
         theirs = data.make_tokenizer(name, ())
-    except data.CorpusError as error:
+    except (data.CorpusError, UnreachableError) as error:
         run.warn(f"cannot compare the run's tokenizer with that of run.init_from: {error}")
     else:
         _check_tokens(theirs, name, config, corpus, run)
@@ -217,10 +217,8 @@ def load(model: gpt.Model, pinned: dict[str, Any], group: Group) -> None:
             # that it had, even from files that a new run would refuse.
             fill = gpt.Pretrained(**pinned).initialiser(model, check=False)
             sharding.initialise(model.named_parameters(), fill, seed=0)
-    except HubUnreachableError as error:
-        raise Stopped(f"run.init_from: {error}") from error
-    except (ft.InputError, gpt.ModelError) as error:
-        raise ft.InputError(f"run.init_from: {error}") from error
+    except ft.Fatal as error:
+        raise error_with(error.status, f"run.init_from: {error}") from error
 
 
 def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: int) -> None:

@@ -7,10 +7,10 @@ from configs import keys
 from configs.keys import Kind
 from configs.schema import Config
 from ft import InputError, RunDir
+from ft.base import durable
+from ft.base.cursor import Cursor
 from ft.checkpoint.format.manifest import Manifest, SnapshotManifest
 from ft.checkpoint.tiers.storage import Storage
-from ft.parallel.cursor import Cursor
-from ft.records import durable
 from ft.records.decisions import DecisionLog
 from ftgpt import corpora, init_from
 from ftgpt.run_kind import require_train_run

@@ -14,15 +14,17 @@ from typing import Any
 import ft
 import train
 from configs import Config
-from ft import console, entry, harness
+from ft import harness
 from ft.checkpoint.restore import Checkpoint, find_checkpoint
 from ft.checkpoint.tiers.storage import Storage
+from ft.entry import console, entry
 from ft.launcher import agent
 from ft.launcher.local import fork_server
 from ft.parallel import device
-from ft.rank import Rank
-from ft.records import jsonl, provenance
+from ft.records import jsonl, run_lock
 from ft.records.decisions import DecisionLog
+from ft.session import provenance
+from ft.session.rank import Rank
 from ftgpt import resume, run_settings
 from ftgpt.command_line import Request
 from ftgpt.startup import GptRunSpec
@@ -58,7 +60,7 @@ def check(
         for caveat in _caveats(cfg, run, original, nproc):
             print(f"warning: {caveat}, so the bits may differ")
         fork_server.preload(["train"])
-        with scratch.lock(), console.show(scratch):
+        with run_lock.hold(scratch), console.show(scratch):
             status = agent.launch(
                 spec.launch, nproc, scratch, entry.work, spec, math.inf, watchdog=spec.watchdog
             )

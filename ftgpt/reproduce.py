@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import ft
 import train
-from ft import branch
+from ft.entry import branch
 from ftgpt import composing, preflight, resume
 from ftgpt.comparison import results
 

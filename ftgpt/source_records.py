@@ -4,7 +4,6 @@ A source's name stands for the same tokens through the whole run, because the ru
 has read under that name. A dropped source stays listed, since its steps may have to be made again.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,9 +12,8 @@ from data import DataConfig, SourceConfig
 from data.mixture import Mixture
 from data.reading import Reading
 from ft import InputError, RunDir
-from ft.base import credentials
-from ft.errors import LASTING
-from ft.records import checksums, durable
+from ft.base import checksums, credentials
+from ft.base.errors import LASTING
 
 
 @dataclass
@@ -35,7 +33,7 @@ def has_mixture(run: RunDir) -> bool:
 def read(run: RunDir) -> dict[str, SourceRecord]:
     """Return the records of a mixture's run, by the sources' names."""
     try:
-        stored = checksums.verify(json.loads(run.sources_file.read_bytes()))["sources"]
+        stored = checksums.read(run.sources_file)["sources"]
         return {name: _record_of(fields) for name, fields in stored.items()}
     except (*LASTING, ValueError, TypeError, LookupError) as error:
         raise InputError(
@@ -64,4 +62,4 @@ def write(
         )
     sources = {name: asdict(record) for name, record in records.items()}
     fields = {"sources": credentials.hide(sources)}
-    durable.write(run.sources_file, json.dumps(checksums.add(fields), indent=2).encode() + b"\n")
+    checksums.write(run.sources_file, fields)

@@ -12,15 +12,14 @@ import data
 import ft
 from configs import keys
 from configs.schema import Config
-from data.config import CacheClearedError
-from ft import entry
 from ft.base import credentials
-from ft.errors import Stopped
+from ft.entry import entry
+from ft.entry.run_spec import RunSpec
 from ft.launcher.local import fork_server
-from ft.rank import Rank
 from ft.records.decisions import Settings
-from ft.records.provenance import Code
-from ft.run_spec import GROUPS, RunSpec
+from ft.session.options import GROUPS
+from ft.session.provenance import Code
+from ft.session.rank import Rank
 from ftgpt import corpora, preflight, run_settings, source_records
 from ftgpt.command_line import Request
 
@@ -142,7 +141,7 @@ class GptRunSpec(RunSpec):
             rank.group.lead(
                 lambda: preflight.check_length(self.cfg, rank.run, decisions, found.step, done)
             )
-        return rank.open_session(found)
+        return ft.Session.open(rank, found)
 
     def call_warm_up(self, standby: ft.Standby) -> None:
         """Call the training script's `warm_up`, if it has one."""
@@ -152,10 +151,4 @@ class GptRunSpec(RunSpec):
             super().call_warm_up(standby)
 
     def call_train(self, session: ft.Session) -> None:
-        # A restart would read the same files again, so a problem with them ends the launch.
-        try:
-            self.train(session, self.cfg, self.corpus)
-        except CacheClearedError as error:
-            raise Stopped(str(error)) from error
-        except data.CorpusError as error:
-            raise ft.InputError(str(error)) from error
+        self.train(session, self.cfg, self.corpus)

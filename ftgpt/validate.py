@@ -9,8 +9,9 @@ from configs.keys import flatten
 from configs.schema import Config
 from data import DataConfig
 from data.mixture import for_source
-from ft import InputError, OptimConfig, config_checks
-from ft.config_checks import NOT_NEGATIVE, POSITIVE, STORAGE, Rule, one_of
+from ft import InputError, OptimConfig
+from ft.entry import config_checks
+from ft.entry.config_checks import NOT_NEGATIVE, POSITIVE, STORAGE, Rule, one_of
 
 _BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
 _NOT_EMPTY = Rule("given", bool)

@@ -11,13 +11,14 @@ from typing import Any, ClassVar, Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ft.base.errors import InputError
 from gpt import documents
 from gpt.loss import Compiler, FusedLoss
 
 Weights = dict[str, Tensor]
 
 
-class ModelError(Exception):
+class ModelError(InputError):
     """A model cannot be read or written as the user asked. The message names the cause."""
 
 

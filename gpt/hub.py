@@ -13,16 +13,13 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from ft.base import remote
 from gpt import hub_tensors
 from gpt.base import Model, ModelConfig, ModelError
 from gpt.models import architectures
 
 WEIGHTS_FILE = "model.safetensors"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
-
-
-class HubUnreachableError(ModelError):
-    """The Hub has not answered. The name may be right, so the same command may work later."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +107,7 @@ class Pretrained:
     def _refuse_an_adapter(self) -> None:
         """`transformers` would add an adapter to the weights, even to those that lie beside it."""
         # A model that is in the cache stays usable while the Hub is away.
-        with contextlib.suppress(FileNotFoundError, HubUnreachableError):
+        with contextlib.suppress(FileNotFoundError, remote.UnreachableError):
             self._file("adapter_config.json")
             raise ModelError(
                 "its adapter_config.json makes it a PEFT adapter. Merge it into its base model "
@@ -121,11 +118,11 @@ class Pretrained:
         """Return the model's one file of weights, or else the files that its index lists."""
         try:
             return [self._file(WEIGHTS_FILE)]
-        except (FileNotFoundError, HubUnreachableError) as error:
+        except (FileNotFoundError, remote.UnreachableError) as error:
             try:  # even if the Hub is away, the cache may have the index
                 index = self._json(f"{WEIGHTS_FILE}.index.json")
             except FileNotFoundError:
-                if isinstance(error, HubUnreachableError):
+                if isinstance(error, remote.UnreachableError):
                     raise error from None
                 raise ModelError(f"{error}; ftgpt loads no pickled weights") from None
         if not index.get("weight_map"):
@@ -161,10 +158,7 @@ class Pretrained:
             response = getattr(error.__cause__, "response", None)
             if is_not_found and response is not None and response.status_code == 404:
                 raise FileNotFoundError(f"it has no {name}") from error
-            if cause := _outage_behind(error):
-                raise HubUnreachableError(
-                    f"cannot reach the Hub for hf:{self.name}: {_first_line(cause)}"
-                ) from error
+            remote.raise_if_outage(error, f"the Hub for hf:{self.name}")
             raise
 
     @contextlib.contextmanager
@@ -172,22 +166,10 @@ class Pretrained:
         """Turn any exception into a one-line `ModelError` that names this model."""
         try:
             yield
-        except HubUnreachableError:
+        except remote.UnreachableError:
             raise
         except Exception as error:  # errors of the Hub, JSON and safetensors share no base class
             raise ModelError(f"cannot load hf:{self.name}: {_first_line(error)}") from error
-
-
-def _outage_behind(error: BaseException | None) -> BaseException | None:
-    """Follow an error's causes. huggingface_hub reports an outage as a file that was not found."""
-    while error:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
-            return error if status >= 500 or status in (408, 429) else None
-        # By name, because huggingface_hub's versions have this error from different packages.
-        if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-            return error
-        error = error.__cause__
-    return None
 
 
 def _first_line(error: BaseException) -> str:

@@ -17,8 +17,9 @@ from ft.checkpoint.checkpointer import Checkpointer
 from ft.checkpoint.restore import find_checkpoint
 from ft.launcher import agent
 from ft.parallel.group import Group
+from ft.records import run_lock
 from ft.records.generations import Generation
-from ft.testing.inject import Injector
+from ft.session.injector import Injector
 
 ROOT = Path(__file__).parent.parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]
@@ -137,7 +138,7 @@ def saves(run, tier):
 
 def on_ranks(count, function, *args, transport="gloo"):
     """Call `function(group, *args)` on real gloo ranks, and return each rank's result."""
-    with tempfile.TemporaryDirectory() as folder, (run := ft.RunDir(folder)).lock():
+    with tempfile.TemporaryDirectory() as folder, run_lock.hold(run := ft.RunDir(folder)):
         try:
             config, watchdog = ft.LaunchConfig(max_restarts=0), ft.WatchdogConfig(timeout=500)
             arguments = folder, transport, function, args

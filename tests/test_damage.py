@@ -15,7 +15,7 @@ from support import BLOCKING, call_train, field
 
 from ft import RunDir
 from ft.checkpoint.tiers.storage import Storage
-from ft.goodput.report.history import History
+from ft.report.history import History
 
 pytestmark = pytest.mark.job
 

@@ -15,8 +15,9 @@ import torch
 from support import ROOT, field, inject, on_ranks, resume
 
 import ft
-from ft import entry, harness
+from ft import harness
 from ft.checkpoint.format.state import State
+from ft.entry import entry
 
 pytestmark = pytest.mark.job
 
@@ -162,7 +163,7 @@ def test_the_manuals_model_in_an_installed_fork_that_is_edited_as_it_runs(start,
     follow_recipes("forking.md", fork, "Add a model")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-index", "--no-compile", "--target", site, fork], check=True)
-    assert (site / "ft/goodput/report/templates/report.html").exists()
+    assert (site / "ft/report/templates/report.html").exists()
 
     for decoy in "train.py", "data/__init__.py", "configs/__init__.py":
         (tmp_path / decoy).parent.mkdir(exist_ok=True)

@@ -22,8 +22,8 @@ from configs import Config, keys
 from data.reading import Reading
 from ft import harness
 from ft.checkpoint.tiers.storage import Storage
+from ft.guard.record import SpikeRecord
 from ft.records.decisions import DecisionLog
-from ft.spike.record import SpikeRecord
 
 pytestmark = pytest.mark.job
 

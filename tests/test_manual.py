@@ -13,8 +13,8 @@ import data
 import ft
 import gpt
 from configs import Config, keys
-from ft.testing import inject
-from ft.testing.chaos import faults
+from ft.base.faults import KINDS, PHASES
+from ft.chaos import faults
 from ft.watchdog import heartbeat
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -73,7 +73,7 @@ def test_every_option_of_run_is_in_the_reference():
 def test_every_member_of_a_session_and_a_step_is_in_the_reference(cls):
     members = set(re.findall(r"self\.([a-z]\w*) =", inspect.getsource(cls.__init__)))
     for name, member in vars(cls).items():
-        if name.startswith("_") or name == "call":  # only `ft.run` uses `call`
+        if name.startswith("_") or name in ("open", "call"):  # only `ft.run` uses these
             continue
         if isinstance(member, property):
             members.add(name)
@@ -95,7 +95,7 @@ def test_every_logged_event_is_in_the_reference():
 def test_every_fault_and_phase_is_listed():
     assert set(first_column(section("testing", "Kinds of fault"))) == set(faults.KINDS)
     injected = first_column(section("testing", "Inject one fault"))
-    assert injected == ["kind", *inject.KINDS, "phase", *inject.PHASES]
+    assert injected == ["kind", *KINDS, "phase", *PHASES]
     assert set(first_column(section("failures", "The watchdog"))) == set(heartbeat.PHASES)
 
 

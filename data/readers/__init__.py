@@ -1,6 +1,7 @@
 """Finds and reads the user's data.
 
 sources.py            Turns a `DataConfig` into a source of text: files, a URL or a dataset.
+downloads.py          Downloads `data.url`.
 files.py              Finds files.
 splits.py             Tells training, validation and test files apart by their names.
 signatures.py         Names a file that is neither text nor ids, by its first bytes.
@@ -11,6 +12,7 @@ records.py            What the readers of records share: `data.field`, and how t
 json_files.py         Reads JSON Lines, and finds the text in a JSON record.
 json_stream.py        Parses JSON that is not one record on each line, such as an array.
 csv_files.py          Reads CSV and TSV.
+quoting.py            Decides what the quotation marks in a TSV mean.
 parquet_files.py      Reads Parquet.
 saved_datasets.py     Reads the text or the ids in a folder from `save_to_disk`.
 hub_datasets.py       Streams a dataset from the Hub, at one commit.

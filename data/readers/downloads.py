@@ -7,11 +7,9 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from data import remote
 from data.config import CorpusError, DataConfig
-from data.durable import new_draft, publish, remove_drafts
-from data.lease import Lease, do_once
-from ft.base import credentials
+from ft.base import credentials, durable, remote
+from ft.base.lease import Lease, do_once
 
 
 def download(config: DataConfig, cache: Path) -> Path:
@@ -26,13 +24,13 @@ def download(config: DataConfig, cache: Path) -> Path:
             raise CorpusError(
                 f"the cache lacks {shown}, and a run stores no credentials. Give data.url again"
             )
-        draft = new_draft(target)
+        draft = durable.new_draft(target)
         try:
             checksum = remote.retrying(lambda: _fetch(url, draft))
             if checksum != config.sha256:
                 raise ValueError(f"its sha256 is {checksum}, not {config.sha256}")
             # A second copy must not replace the first, whose times are in its corpus's cache key.
-            publish(draft, target)
+            durable.publish(draft, target)
         except http.client.InvalidURL:  # its message repeats a part of the URL
             raise CorpusError("data.url is not a valid URL; percent-encode its symbols") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -42,7 +40,7 @@ def download(config: DataConfig, cache: Path) -> Path:
             ) from error
         finally:
             draft.unlink(missing_ok=True)
-        remove_drafts(target)
+        durable.remove_drafts(target)
 
     do_once(target, f"download {shown}", fetch_and_check, lock=target.with_suffix(".lock"))
     return target

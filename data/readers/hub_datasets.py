@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from data import remote
 from data.config import CorpusError, DataConfig
 from data.readers import saved_datasets, signatures
 from data.readers.files import find_files
 from data.readers.records import BadRecord, BadRecords
 from data.reading import Reading
+from ft.base import remote
 
 _SPLIT_NAMES = ("train", "validation", "valid", "val", "dev", "test")
 

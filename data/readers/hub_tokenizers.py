@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from data import remote
 from data.readers.tokenizer_configs import CHAT_TEMPLATE, FILES, MORE_CHAT_TEMPLATES
+from ft.base import remote
 
 log = logging.getLogger(__name__)
 

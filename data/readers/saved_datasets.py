@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from data.config import CorpusError
+from data.ids import Ids
 from data.readers import records, signatures
 from data.readers.files import file_identity
 from data.readers.parquet_files import texts_in_batches
 from data.readers.records import BadRecord, BadRecords
-from data.tokenizer import Ids
 
 _ID_COLUMNS = ("input_ids", "token_ids", "tokens", "ids")
 _MASK_COLUMN = "attention_mask"

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from data.config import CorpusError
+from data.ids import Ids
 from data.readers import signatures
 from data.reading import Reading
 from data.shard import Shard
-from data.tokenizer import Ids
 
 log = logging.getLogger(__name__)
 

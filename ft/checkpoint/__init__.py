@@ -9,6 +9,7 @@ it. The same bytes go to up to three *tiers*:
 
 Saving
     checkpointer    What the training loop calls. It keeps all ranks in step. Start here.
+    tier            What a rank tracks for any tier: its thread, its save, and its votes.
     staging         Copies a rank's tensors into a buffer, on a background thread.
     slots           The pool of those buffers, and how much RAM it needs.
     storage_writer  Writes the shards to storage, and then commits them with a manifest.
@@ -17,10 +18,12 @@ Saving
 Restoring
     restore         Finds the newest step that is complete in some tier, and loads it.
     reshard         Sends each rank its rows, when the number of ranks may have changed.
+    rollback_target Chooses the step that a rollback goes back to.
     weights         Loads only the model's weights, for a new run or an export.
     digest          Hashes a stored checkpoint, on all ranks together.
 Shared
     waiting         Keeps the heartbeat going while a rank waits for another's transfer.
+    ownership       Which run folder a `checkpoint.dir` belongs to.
     config          The `checkpoint.*` keys.
     tiers/          Reading and writing in each tier.
     format/         What the files hold.

@@ -28,6 +28,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 
+from ft.base.errors import Exit, Fatal, Stopped
+from ft.base.faults import FaultHook, never_saving
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.digest import digest_together
 from ft.checkpoint.format.state import Parts
@@ -36,15 +38,13 @@ from ft.checkpoint.restore import Checkpoint
 from ft.checkpoint.slots import SlotPool
 from ft.checkpoint.staging import Snapshot, Stager
 from ft.checkpoint.storage_writer import StorageWriter
+from ft.checkpoint.tier import Outcome, Tier, flatten_votes, unflatten_votes
 from ft.checkpoint.tiers.peer import Peers
-from ft.checkpoint.tiers.tier import Outcome, Tier, flatten_votes, unflatten_votes
 from ft.checkpoint.waiting import lead_slowly, wait_for_all
-from ft.errors import Exit, Fatal, Stopped
 from ft.parallel import cpu
 from ft.parallel.group import Group
 from ft.records import key_events
 from ft.records.generations import Generation
-from ft.testing.inject import Injector, never_saving
 from ft.watchdog import heartbeat
 
 
@@ -77,7 +77,7 @@ class Checkpointer:
         resumed: Checkpoint,
         generation: Generation,
         group: Group,
-        faults: Injector,
+        faults: FaultHook,
         trusted_step: Callable[[], int | None],
     ) -> None:
         self._config = config

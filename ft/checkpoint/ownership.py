@@ -13,9 +13,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from ft.base import durable
+from ft.base.errors import InputError
 from ft.checkpoint.tiers.storage import OWNER_FILE, Storage
-from ft.errors import InputError
-from ft.records import durable
 from ft.records.place import Place, has_run
 from ft.records.run_dir import RunDir
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from ft.base.errors import InputError
 from ft.checkpoint.format.state import Parts as Parts
-from ft.errors import InputError
 
 
 class _DictPart:

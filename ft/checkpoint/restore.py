@@ -21,6 +21,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ft.base.checksums import checksum
+from ft.base.errors import Fatal, InputError
 from ft.checkpoint import reshard
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, Manifest, SnapshotManifest
@@ -30,9 +32,7 @@ from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.memory import Memory, is_replica
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import gather_slowly, lead_slowly
-from ft.errors import Fatal, InputError
 from ft.parallel.group import Group
-from ft.records.checksums import checksum
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
 

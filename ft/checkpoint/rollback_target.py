@@ -5,13 +5,13 @@ will need is read and verified first. If storage cannot be reached, the run stop
 decided, and the next launch comes to the same point again.
 """
 
+from ft.base.errors import Fatal
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.restore import open_stored
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import lead_slowly
-from ft.errors import Fatal
 from ft.parallel.group import Group
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ft.base.errors import InputError
+from ft.base.faults import FaultHook
 from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import ShardFile, SnapshotManifest, checksum
 from ft.checkpoint.format.state import Description, Parts, State
 from ft.checkpoint.tiers.memory import Slot
-from ft.errors import InputError
 from ft.parallel import device, foreach
 from ft.parallel.group import Group
 from ft.parallel.sharding import replicas_of, rows_of
 from ft.records.generations import Generation
-from ft.testing.inject import Injector
 
 
 class NotFiniteError(FloatingPointError):
@@ -49,7 +49,7 @@ class Stager:
     """
 
     def __init__(
-        self, parts: Parts, generation: Generation, group: Group, faults: Injector
+        self, parts: Parts, generation: Generation, group: Group, faults: FaultHook
     ) -> None:
         self._parts = parts
         self._generation = generation

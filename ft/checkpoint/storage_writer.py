@@ -10,19 +10,19 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 
+from ft.base import durable
+from ft.base.faults import FaultHook
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
 from ft.checkpoint.format.state import Description
 from ft.checkpoint.retention import Retention
 from ft.checkpoint.staging import Snapshot
+from ft.checkpoint.tier import Tier
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage, is_outage
-from ft.checkpoint.tiers.tier import Tier
 from ft.checkpoint.waiting import wait_for_all
 from ft.parallel.group import Group
-from ft.records import durable
 from ft.records.generations import Generation
-from ft.testing.inject import Injector
 from ft.watchdog import heartbeat
 
 
@@ -41,7 +41,7 @@ class StorageWriter:
         trusted_step: Callable[[], int | None],
         generation: Generation,
         group: Group,
-        faults: Injector,
+        faults: FaultHook,
     ) -> None:
         self._config = config
         self._tier = tier

@@ -9,15 +9,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from ft.checkpoint.tiers.backends import Unreachable
-from ft.errors import Fatal, InputError, Stopped
+from ft.base.errors import Fatal, error_with
 from ft.parallel.group import Group
 from ft.watchdog import heartbeat
 
 T = TypeVar("T")
 
 _MEET_EVERY_S = 0.5
-_ERROR_TYPES = (Unreachable, Stopped, InputError, Fatal)  # each before its base classes
 
 
 def wait_for_all(group: Group, job: Future[Any] | None, *, is_watched: bool = False) -> None:
@@ -47,8 +45,7 @@ def gather_slowly(group: Group, work: Callable[[], T]) -> list[T]:
         try:
             return {"value": work()}
         except Fatal as error:
-            kind = [isinstance(error, error_type) for error_type in _ERROR_TYPES].index(True)
-            return {"error": str(error), "kind": kind}
+            return {"error": str(error), "status": error.status}
 
     thread = ThreadPoolExecutor(1, "checkpoint-read")
     job = thread.submit(work_or_error)
@@ -57,7 +54,7 @@ def gather_slowly(group: Group, work: Callable[[], T]) -> list[T]:
     outcomes = group.gather(job.result())
     for outcome in outcomes:
         if "error" in outcome:
-            raise _ERROR_TYPES[outcome["kind"]](outcome["error"])
+            raise error_with(outcome["status"], outcome["error"])
     return [outcome["value"] for outcome in outcomes]
 
 

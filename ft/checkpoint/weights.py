@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 import torch
 from torch import nn
 
+from ft.base.errors import InputError
 from ft.checkpoint import reshard
 from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import Damaged, Manifest
@@ -16,7 +17,6 @@ from ft.checkpoint.restore import check_fit, open_stored
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import lead_slowly
-from ft.errors import InputError
 from ft.parallel.group import Group
 from ft.records.decisions import DecisionLog
 from ft.records.run_dir import RunDir

@@ -8,7 +8,6 @@ exit_status       turns the last restart plan into a status or an error
 fixed_rendezvous  tells torchelastic about a group whose nodes are known
 last_resort       ends a launcher that was asked to stop, and is stuck in a system call
 node              how a launcher is known to the others
-node_checks       whether this node has the job's device, and a compiler for it
 outage            waits for a run folder that is full, read-only or away
 progress          follows the run's logs, and counts the restarts that are left
 stop              turns signals into a request to stop

@@ -22,7 +22,7 @@ from torch.distributed.elastic.agent.server import (
 from torch.distributed.elastic.events import Event, EventSource
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
-from ft.errors import Exit
+from ft.base.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Suspect
 from ft.launcher.cluster import addresses
 from ft.launcher.cluster.membership import Cluster

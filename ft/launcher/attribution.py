@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ft.errors import Exit
+from ft.base.errors import Exit
 from ft.launcher.hang_search import HangSearch
 from ft.launcher.node import Node
 
@@ -267,7 +267,7 @@ def _blame_suspect(reports: Mapping[str, NodeReport], plan: RestartPlan) -> bool
 
     # An error that every node raises comes from the code or the data, and not from this node.
     same_cause = [other for other in suspects.values() if other.event["cause"] == event["cause"]]
-    raised_by_all = event["cause"].startswith("raised") and len(same_cause) == len(reports) > 1
+    raised_by_all = bool(event.get("raised")) and len(same_cause) == len(reports) > 1
     is_excused = raised_by_all or plan.outage
     if not is_excused and node_id not in plan.blamed:
         plan.blamed.append(node_id)

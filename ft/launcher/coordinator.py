@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from torch.distributed.elastic.agent.server import WorkerGroup
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
-from ft.errors import Exit
+from ft.base.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan
 from ft.launcher.node import Node
 

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from ft.errors import Exit, Fatal, InputError
+from ft.base.errors import Exit, Fatal, InputError
 from ft.launcher.attribution import RestartPlan
 from ft.launcher.config import LaunchConfig
 from ft.launcher.local import out_of_memory, worker

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ft.errors import Exit
+from ft.base.errors import Exit
 from ft.launcher import stop
 from ft.launcher.local import fork_server
 from ft.records import backlog

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ft.errors import SERVER_IS_AWAY, InputError, Stopped
+from ft.base.errors import SERVER_IS_AWAY, InputError, Stopped
 from ft.launcher.coordinator import LaunchEnded
 from ft.records import backlog, landmark
 from ft.records.run_dir import RunDir

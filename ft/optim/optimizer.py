@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.optim.adamw import AdamW
 from ft.optim.muon import Muon
 from ft.optim.schedule import OptimConfig

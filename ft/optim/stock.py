@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ft.call_order import Call, CallOrder
-from ft.errors import InputError
+from ft.base.call_order import Call, CallOrder
+from ft.base.errors import InputError
 from ft.parallel import foreach
 from ft.parallel.grad_norm import gradients_of
 from ft.parallel.sharding import local_rows

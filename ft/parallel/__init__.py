@@ -2,7 +2,6 @@
 
 group           the ranks, and the small collectives by which they agree
 sharding        FSDP2, and initial weights that do not depend on the shards
-cursor          the data position of a loop that reads its own data
 rng             random numbers as a function of the data position
 gradients       a step's gradient, accumulated over its micro-batches
 ordered_reduce  the sum of the ranks' gradients, in one fixed order
@@ -11,7 +10,6 @@ fold            adding rows in their order, with few kernels
 results         each micro-batch's loss and metrics, sent to every rank
 model_checks    refusing a model that would break the promise
 grad_norm       the gradient norm, as a sum of integers
-elastic         the batch and the learning rate after a resize
 device, cpu     all that differs between a GPU and a CPU
 shared_memory   a faster transport than gloo, for CPU ranks on one machine
 foreach         torch's operations on lists of tensors

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.parallel import compile_cache, cpu, foreach
 
 CPU_RANKS = 2  # on a node, unless launch.nproc is set

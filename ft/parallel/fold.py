@@ -10,7 +10,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from ft.errors import Fatal
+from ft.base.errors import Fatal
 from ft.parallel import device
 
 

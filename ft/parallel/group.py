@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import DeviceMesh
 
-from ft.errors import Fatal, InputError
+from ft.base.errors import Fatal, error_with
 from ft.parallel import device, foreach, shared_memory
 from ft.parallel.shared_memory import SharedMemoryTransport
 
@@ -142,8 +142,7 @@ class Group:
                 outcome = {"error": str(error), "status": error.status}
         outcome = _broadcast(outcome)
         if "error" in outcome:
-            error_type = InputError if outcome["status"] == InputError.status else Fatal
-            raise error_type(outcome["error"])
+            raise error_with(outcome["status"], outcome["error"])
         return outcome["value"]
 
     def share(self, count: int, rank: int | None = None) -> list[int]:

@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.parallel.group import Group
 from ft.parallel.sharding import named_tensors, units
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.parallel import device, model_checks
 from ft.parallel.fold import add_rows
 from ft.parallel.group import Group

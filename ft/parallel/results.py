@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.parallel.group import Group
 
 Results = Mapping[str, Tensor]  # of one batch, all on one device

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.parallel import device
 from ft.parallel.group import Group
 from ft.parallel.rng import seed_all

@@ -10,7 +10,6 @@ import itertools
 import mmap
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ft.base.ranks import in_shared_memory
+
 _PIECE_BYTES = 4 << 20  # the most that a rank sends at a time; a larger tensor goes in pieces
 
 _Address = tuple[str, list[int]]  # a file's path in /proc, and its device and inode numbers
-
-
-@dataclass
-class Progress:
-    """A count of these collectives for hang dumps, since torch's flight recorder misses them."""
-
-    entered: int = 0
-    waiting: bool = False
-
-
-progress = Progress()  # one for the process, like the flight recorder
 
 
 class SharedMemoryTransport:
@@ -76,8 +66,8 @@ class SharedMemoryTransport:
 
     def _barrier(self, notice: bytes) -> None:
         """Wait for the other ranks, and check that they are in the same collective."""
-        progress.entered += 1
-        progress.waiting = True
+        in_shared_memory.entered += 1
+        in_shared_memory.waiting = True
         for pipe in self._writers:
             with contextlib.suppress(BrokenPipeError):  # the read below reports that rank's death
                 pipe.write(notice)
@@ -88,7 +78,7 @@ class SharedMemoryTransport:
             if theirs != notice:
                 both = b" ".join((notice + b" met " + theirs).split()).decode()
                 raise RuntimeError(f"ranks {self._rank} and {other} are out of step: {both}")
-        progress.waiting = False
+        in_shared_memory.waiting = False
 
 
 def connect(

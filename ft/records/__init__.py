@@ -8,17 +8,11 @@ landmark      Writing nothing where the run folder has gone away.
 decisions     The decision log: what changed the run, and from which step.
 generations   The fencing token that lets only the newest group of ranks write to the run.
 claims        The file that each generation leaves, which the two modules above both read.
-checksums     The checksum in each JSON file that the run's bits depend on.
 logs          Leaving the damaged rows out of the metrics and the events.
 key_events    The few events that a restart needs, and the index that finds them in a long log.
 settings      The settings over time: the first config, and what the decisions changed.
 incidents     Which events are incidents, and a line of text for each.
-status        Where a run is now, from the ends of its logs.
 polling       How often a launcher reads those logs.
-provenance    The software, processor and code that the run uses, and warnings when they change.
-wandb_mirror  A process that copies the metrics to Weights & Biases.
-wandb_rows    The rows that it copies: the metrics, with the incidents.
 jsonl         Appending to and reading a log whose writers may be killed at any moment.
 backlog       Rows of the metrics and events that wait for a full or absent disk.
-durable       Writing a file so that it is either complete or absent.
 """

@@ -4,12 +4,12 @@
 too late to count, and whether any row is damaged or lost.
 """
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ft.errors import LASTING, InputError
-from ft.records import checksums, durable, jsonl
+from ft.base import checksums
+from ft.base.errors import LASTING, InputError
+from ft.records import jsonl
 from ft.records.run_dir import RunDir
 
 
@@ -45,7 +45,7 @@ def latest(run: RunDir) -> int:
 def read(run: RunDir, generation: int) -> Claim:
     file = path(run, generation)
     try:
-        claim = Claim(**checksums.verify(json.loads(file.read_bytes())))
+        claim = Claim(**checksums.read(file))
         if not isinstance(claim.decisions, int):
             raise TypeError("its count of decisions is not a whole number")
     except (*LASTING, ValueError, TypeError) as error:
@@ -62,15 +62,11 @@ def read_all(run: RunDir) -> list[Claim]:
 
 def create(run: RunDir, generation: int, claim: Claim) -> None:
     """Write a claim. Raises FileExistsError if another process has claimed this number first."""
-    durable.write(path(run, generation), _encode(claim), exclusive=True)
+    checksums.write(path(run, generation), asdict(claim), exclusive=True)
 
 
 def add_copy(run: RunDir, generation: int, line: int, row: jsonl.Row) -> None:
     """Add a row of the decision log to a claim. Only the claim's own generation may call this."""
     claim = read(run, generation)
     claim.copies = {**(claim.copies or {}), str(line): row}
-    durable.write(path(run, generation), _encode(claim))
-
-
-def _encode(claim: Claim) -> bytes:
-    return json.dumps(checksums.add(asdict(claim))).encode()
+    checksums.write(path(run, generation), asdict(claim))

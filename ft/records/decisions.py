@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.records import claims, jsonl
 from ft.records.run_dir import RunDir
 

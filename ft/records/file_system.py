@@ -12,8 +12,8 @@ import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ft.errors import InputError
-from ft.records import durable
+from ft.base import durable
+from ft.base.errors import InputError
 
 # What file systems answer to a call that they do not have. Any other error may pass.
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL, errno.ENOLCK)

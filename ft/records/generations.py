@@ -18,8 +18,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ft.parallel.group import Group
-from ft.records import claims, durable, jsonl
+from ft.base import durable
+from ft.base.ranks import Ranks
+from ft.records import claims, jsonl
 from ft.records.decisions import DecisionLog, Settings, complete_lines, read_rows
 from ft.records.run_dir import RunDir
 
@@ -76,7 +77,7 @@ class Generation:
         return cls(run, DecisionLog.from_rows(run, rows), tokens)
 
     @classmethod
-    def begin(cls, run: RunDir, group: Group) -> "Generation":
+    def begin(cls, run: RunDir, group: Ranks) -> "Generation":
         """Claim the next generation for a group that has just formed, and log a `start` event."""
         # Rank 0 writes the event, which lists every worker.
         workers = group.gather({"rank": group.rank, "pid": os.getpid(), "node": group.node})
@@ -106,7 +107,7 @@ class Generation:
             raise Superseded(f"another group has taken over {self.run.path}")
 
     def change_settings(
-        self, group: Group, first: Settings, wanted: Settings, step: int, at_once: bool = False
+        self, group: Ranks, first: Settings, wanted: Settings, step: int, at_once: bool = False
     ) -> None:
         """Record that the `wanted` settings apply from `step` on, unless the log has them already.
 
@@ -132,7 +133,7 @@ class Generation:
         self.decide(group, kind="settings", step=step, settings=changed)
 
     def add_ranges(
-        self, group: Group, kind: str, ranges: list[list[int]], step: int, position: int
+        self, group: Ranks, kind: str, ranges: list[list[int]], step: int, position: int
     ) -> None:
         """Record each range of stream positions that the log does not have yet.
 
@@ -156,7 +157,7 @@ class Generation:
             start = min(max(start, position), end)
             self.decide(group, kind=kind, step=step, start=start, end=end, listed=listed)
 
-    def decide(self, group: Group, **decision: Any) -> None:
+    def decide(self, group: Ranks, **decision: Any) -> None:
         """Write a decision on rank 0, and add it to every rank's copy of the log."""
         # The other ranks wait here, so none acts on the decision before it is on disk.
         row = group.lead(lambda: self.record(**decision))

@@ -21,8 +21,9 @@ from pathlib import Path
 
 import xxhash
 
-from ft.errors import LASTING
-from ft.records import durable, jsonl, logs
+from ft.base import durable
+from ft.base.errors import LASTING
+from ft.records import jsonl, logs
 
 FORMAT = 1
 MAX_TAIL_BYTES = 1 << 18  # `update_index` leaves the index as it is if it lacks less than this

@@ -24,7 +24,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from ft.records import durable
+from ft.base import durable
 
 TOUCH_EVERY_S = 3.0
 # The first touches come faster, because nodes that start together wait to see each other's.

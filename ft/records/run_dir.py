@@ -1,19 +1,17 @@
-"""The run folder: the paths of its files, its lock, and its metrics and event logs."""
+"""The run folder: the paths of its files, its first config, and its metrics and event logs."""
 
-import contextlib
 import hashlib
 import json
 import time
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ft.base import credentials
-from ft.errors import LASTING, InputError
-from ft.records import backlog, checksums, durable, jsonl, key_events, logs, run_lock
+from ft.base import checksums, credentials, durable
+from ft.base.errors import LASTING, InputError
+from ft.records import backlog, jsonl, key_events, logs
 
 # The checksum of environment.json leaves these out. They describe the first launch, and damage to
 # them can cause a needless warning, but no other bits.
@@ -28,7 +26,7 @@ _CONFIG_HEADER = (
 class RunDir:
     """The folder that holds a run's config, logs and decisions.
 
-    Creating this object writes nothing. `lock` makes the folder, and `create` makes it a run.
+    Creating this object writes nothing. `run_lock.hold` makes the folder, and `create` a run.
 
     Args:
         path: The folder, which need not exist yet.
@@ -52,19 +50,6 @@ class RunDir:
         self.generation: int | None = None
         self._events_logged = 0
         self._first_sizes = {log: _size(log) for log in (self.metrics_file, self.events_file)}
-
-    @contextlib.contextmanager
-    def lock(self, *, shared: bool = False) -> Iterator[None]:
-        """Create the folder, and keep other launches out of it while the block runs.
-
-        The lock is released if this process is killed: at once for this machine, and after about
-        12 s for others.
-
-        Args:
-            shared: Let in other launchers that also pass `shared`, as the nodes of one job do.
-        """
-        with run_lock.hold(self, shared):
-            yield
 
     def has_begun(self) -> bool:
         """Return whether any step was ever run. Until then, the config may change freely."""
@@ -91,8 +76,7 @@ class RunDir:
             run_id = uuid.uuid4().hex
         config = credentials.hide(config)
         fields = {"run_id": run_id, "config_sha256": _sha256(config), **environment}
-        record = checksums.add(fields, _DESCRIPTIVE_FIELDS)
-        durable.write(self.environment_file, json.dumps(record, indent=2).encode() + b"\n")
+        checksums.write(self.environment_file, fields, _DESCRIPTIVE_FIELDS)
         text = _CONFIG_HEADER + yaml.safe_dump(config, sort_keys=False)
         durable.write(self.config_file, text.encode())
 
@@ -129,13 +113,12 @@ class RunDir:
             named: The keys that the command lines of all launches so far have named.
         """
         fields = {"working_directory": str(working_directory), "config": credentials.hide(config)}
-        record = checksums.add(fields if named is None else fields | {"named": named})
-        durable.write(self.last_launch_file, json.dumps(record, indent=2).encode() + b"\n")
+        checksums.write(self.last_launch_file, fields | ({} if named is None else {"named": named}))
 
     def last_launch(self) -> dict[str, Any] | None:
         """Return the content of `last_launch.json`, or None if the run has no such file."""
         try:
-            return checksums.verify(json.loads(self.last_launch_file.read_bytes()))
+            return checksums.read(self.last_launch_file)
         except FileNotFoundError:
             return None
         except (*LASTING, ValueError) as error:

@@ -1,7 +1,7 @@
-"""The lock that keeps two jobs out of one run folder. `RunDir.lock` takes it.
+"""The lock that keeps two jobs out of one run folder.
 
-It has two parts. The `flock` on the file `lock` answers at once wherever it can be seen, and
-earlier versions of ftgpt know it too. The files in `launchers/` hold between machines on every
+It has two parts. The `flock` on the file `lock` answers at once wherever it can be seen. The
+files in `launchers/` hold between machines on every
 file system; see `presence`.
 """
 
@@ -10,21 +10,27 @@ import fcntl
 import os
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from ft.errors import InputError, Stopped
+from ft.base.errors import InputError, Stopped
 from ft.records import file_system, landmark
 from ft.records.presence import Presence, find_alive
+from ft.records.run_dir import RunDir
 
-if TYPE_CHECKING:
-    from ft.records.run_dir import RunDir
-
-_held: dict["RunDir", Presence] = {}  # not in the RunDir itself, which is pickled for children
+_held: dict[RunDir, Presence] = {}  # not in the RunDir itself, which is pickled for children
 
 
 @contextlib.contextmanager
-def hold(run: "RunDir", shared: bool) -> Iterator[None]:
-    """Create the folder, and keep other launches out of it while the block runs."""
+def hold(run: RunDir, shared: bool = False) -> Iterator[None]:
+    """Create the folder, and keep other launches out of it while the block runs.
+
+    The lock is released if this process is killed: at once for this machine, and after about 12 s
+    for others.
+
+    Args:
+        run: The run folder.
+        shared: Let in other launchers that also pass `shared`, as the nodes of one job do.
+    """
     with contextlib.ExitStack() as stack:
         try:
             (run.path / "logs").mkdir(parents=True, exist_ok=True)
@@ -54,12 +60,12 @@ def hold(run: "RunDir", shared: bool) -> Iterator[None]:
         yield
 
 
-def presence_in(run: "RunDir") -> Presence | None:
+def presence_in(run: RunDir) -> Presence | None:
     """This launcher's file, if it holds the lock through this `RunDir`."""
     return _held.get(run)
 
 
-def check_not_replaced(run: "RunDir") -> None:
+def check_not_replaced(run: RunDir) -> None:
     """Raise Stopped if another launch has taken this one for dead. This reads no file."""
     if run in _held and _held[run].was_replaced:
         raise Stopped(
@@ -67,7 +73,7 @@ def check_not_replaced(run: "RunDir") -> None:
         )
 
 
-def _refuse(run: "RunDir", holder: str) -> NoReturn:
+def _refuse(run: RunDir, holder: str) -> NoReturn:
     raise InputError(
         f"{run.path} is already running ({holder}). Stop that job, or choose another run.dir"
     ) from None

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from ft.parallel import shared_memory
+from ft.base.ranks import in_shared_memory
 from ft.records import landmark
 
 _ignored_until_ns = 0
@@ -35,8 +35,8 @@ class HangDump:
             stacks = file.read()
         records = _flight_recorder()
         # "window" is the name that the shared-memory transport has in dumps.
-        entered = shared_memory.progress.entered
-        waiting_in = "window" if shared_memory.progress.waiting else None
+        entered = in_shared_memory.entered
+        waiting_in = "window" if in_shared_memory.waiting else None
         for record in records.values():
             entries = [entry for entry in record.get("entries", []) if _counts(entry)]
             last_of_each_group = {entry["pg_id"]: entry["collective_seq_id"] for entry in entries}
@@ -50,7 +50,7 @@ class HangDump:
                 pending = [entry for entry in pending if entry["state"] == "started"]
             if pending and not waiting_in:
                 waiting_in = pending[0]["profiling_name"]
-        records["window"] = asdict(shared_memory.progress)
+        records["window"] = asdict(in_shared_memory)
         return cls(stacks, records, entered, waiting_in)
 
     def save(self, folder: Path, rank: int) -> None:

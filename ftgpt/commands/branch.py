@@ -4,10 +4,11 @@ import argparse
 import shlex
 import sys
 
-from ft import Exit, RunDir, branch
-from ft.config_checks import STORAGE
-from ft.spike.audit_record import AuditRecord
-from ftgpt import command_line
+from ft import Exit, RunDir
+from ft.entry import branch
+from ft.entry.config_checks import STORAGE
+from ft.entry.entry import status_of
+from ft.guard.audit_record import AuditRecord
 from ftgpt.run_kind import is_train_run
 
 
@@ -27,7 +28,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.checkpoint_dir is not None and not STORAGE.holds(args.checkpoint_dir):
         parser.error(f"--checkpoint-dir must be {STORAGE.wanted}")
-    return command_line.status_of(lambda: make_branch(args))
+    return status_of(lambda: make_branch(args))
 
 
 def make_branch(args: argparse.Namespace) -> int:

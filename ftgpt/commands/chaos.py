@@ -8,9 +8,10 @@ import argparse
 import sys
 
 from ft import RunDir
-from ft.testing.chaos import own_loop, trial
-from ft.testing.chaos.faults import KINDS
-from ftgpt import chaos_plan, command_line
+from ft.chaos import own_loop, trial
+from ft.chaos.faults import KINDS
+from ft.entry.entry import status_of
+from ftgpt import chaos_plan
 
 MAX_FAULTS = 1000
 
@@ -99,4 +100,4 @@ def main() -> int:
             return chaos_plan.plan_branch(RunDir(given.parent), given.step, *choices).run()
         return chaos_plan.plan(*choices).run()
 
-    return command_line.status_of(run_trial)
+    return status_of(run_trial)

@@ -5,8 +5,8 @@ import argparse
 from ft import Exit, RunDir
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.tiers.storage import Storage
+from ft.entry.entry import status_of
 from ft.records.decisions import DecisionLog
-from ftgpt import command_line
 
 
 def list_checkpoints(run: RunDir) -> int:
@@ -73,4 +73,4 @@ def main() -> int:
     )
     parser.add_argument("run", help="a run's folder")
     run = RunDir(parser.parse_args().run)
-    return command_line.status_of(lambda: list_checkpoints(run))
+    return status_of(lambda: list_checkpoints(run))

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from ft.errors import InputError
-from ft.goodput.report import page, summary
-from ft.goodput.report.units import printable
+from ft.base.errors import InputError
+from ft.report import page, summary
+from ft.report.units import printable
 from ftgpt.comparison import inputs, results
 
 

@@ -4,7 +4,8 @@ import argparse
 import math
 
 from ft import Exit
-from ftgpt import command_line, trained
+from ft.entry.entry import status_of
+from ftgpt import trained
 
 
 def main() -> int:
@@ -28,7 +29,7 @@ def main() -> int:
         parser.error("--text takes the place of the run's data, so it needs no overrides")
     if args.sequences is not None and args.sequences < 1:
         parser.error("--sequences must be above 0")
-    return command_line.status_of(lambda: evaluate(args))
+    return status_of(lambda: evaluate(args))
 
 
 def evaluate(args: argparse.Namespace) -> int:

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from ft import Exit, InputError
-from ftgpt import command_line, trained
+from ft.entry.entry import status_of
+from ftgpt import trained
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -16,7 +17,7 @@ def main() -> int:
     parser.add_argument("folder", help="where to write; it must be new or empty")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="fp32 by default")
     args = parser.parse_args()
-    return command_line.status_of(lambda: export(args))
+    return status_of(lambda: export(args))
 
 
 def export(args: argparse.Namespace) -> int:

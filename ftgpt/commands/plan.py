@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ft import Exit, InputError, RunDir
-from ft.goodput.planner import goodput, output, traffic
-from ft.goodput.planner.presets import PRESETS, Job
-from ft.goodput.planner.scenario import Scenario, measure
-from ftgpt import command_line
+from ft.entry.entry import status_of
+from ft.planner import goodput, output, traffic
+from ft.planner.presets import PRESETS, Job
+from ft.planner.scenario import Scenario, measure
 
 SIMULATED_FAILURES = 5000
 _HARDWARE_FLAGS = ("gpus", "host", "network", "node_gpus", "params", "storage")
@@ -19,7 +19,7 @@ _HARDWARE_FLAGS = ("gpus", "host", "network", "node_gpus", "params", "storage")
 
 def main() -> int:
     args = _parser().parse_args()
-    return command_line.status_of(lambda: plan(args))
+    return status_of(lambda: plan(args))
 
 
 def plan(args: argparse.Namespace) -> int:

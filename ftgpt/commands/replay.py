@@ -3,6 +3,8 @@
 import argparse
 
 import ft
+from ft.entry.entry import status_of
+from ft.launcher.local import fork_server
 from ftgpt import command_line, replay, reproduce
 
 
@@ -29,14 +31,14 @@ def main() -> int:
     given = parser.parse_intermixed_args()
     run = ft.RunDir(given.run)
     if not given.into:
-        return command_line.status_of(
+        return status_of(
             lambda: replay.check(run, given.first, given.last, given.nproc or 1, given.overrides)
         )
 
     if given.first != 1 or given.last is not None:
         parser.error("--into makes the whole run again, so it takes neither --from nor --to")
     overrides = [f"launch.nproc={given.nproc}"] if given.nproc else []
-    ft.launcher.fork_now()
+    fork_server.fork_now()
     return command_line.launch_status(
         lambda: reproduce.run(run, ft.RunDir(given.into), [*overrides, *given.overrides])
     )

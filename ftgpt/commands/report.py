@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from ft.errors import Exit
-from ft.goodput.report import page, summary
-from ft.goodput.report.ledger import Ledger
+from ft.base.errors import Exit
 from ft.records.run_dir import RunDir
+from ft.report import page, summary
+from ft.report.ledger import Ledger
 
 
 def main() -> int:

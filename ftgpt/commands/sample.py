@@ -4,7 +4,8 @@ import argparse
 import math
 
 from ft import Exit
-from ftgpt import command_line, trained
+from ft.entry.entry import status_of
+from ftgpt import trained
 
 
 def main() -> int:
@@ -22,7 +23,7 @@ def main() -> int:
         args.prompt.encode()
     except UnicodeEncodeError:
         parser.error("--prompt is not valid UTF-8")
-    return command_line.status_of(lambda: sample(args))
+    return status_of(lambda: sample(args))
 
 
 def sample(args: argparse.Namespace) -> int:

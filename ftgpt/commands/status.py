@@ -5,10 +5,10 @@ import json
 import time
 from typing import Any
 
-from ft.errors import Exit
-from ft.goodput.report.units import duration, printable
-from ft.records import status
+from ft.base.errors import Exit
 from ft.records.run_dir import RunDir
+from ft.report import status
+from ft.report.units import duration, printable
 
 _NODES_LISTED = 8
 

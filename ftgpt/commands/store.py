@@ -6,9 +6,10 @@ When no launcher serves the store, the job can survive the loss of any node.
 import argparse
 import signal
 
-from ft import InputError, config_checks
+from ft import InputError
+from ft.entry import config_checks
+from ft.entry.entry import status_of
 from ft.launcher.cluster import network
-from ftgpt import command_line
 
 
 def serve(endpoint: str) -> int:
@@ -32,4 +33,4 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Anyone who reaches the port is trusted.")
     parser.add_argument("endpoint", help="HOST:PORT, as the nodes' launch.endpoint has it")
     endpoint = parser.parse_args().endpoint
-    return command_line.status_of(lambda: serve(endpoint))
+    return status_of(lambda: serve(endpoint))

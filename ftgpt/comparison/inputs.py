@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from configs import keys
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.records.run_dir import RunDir
 from ft.records.settings import SettingsHistory, show
 from ftgpt import source_records

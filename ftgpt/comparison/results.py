@@ -10,13 +10,13 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ft import harness
+from ft.base.errors import InputError
 from ft.checkpoint.format.manifest import Damaged, Manifest
 from ft.checkpoint.tiers.storage import Storage
-from ft.errors import InputError
-from ft.goodput.report.history import RESTORES, History
 from ft.records.decisions import DecisionLog
 from ft.records.jsonl import Row
 from ft.records.run_dir import RunDir
+from ft.report.history import RESTORES, History
 
 # If one of these differs, so does the training. Any other metric may also differ because it was
 # measured in another way: on other held-out sequences, or on rank 0's share of the batch.

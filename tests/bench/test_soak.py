@@ -6,9 +6,9 @@ import pytest
 
 from bench import soak
 from ft import Exit, InputError
-from ft.testing.chaos import schedule
-from ft.testing.chaos.outcome import Outcome
-from ft.testing.chaos.settings import TrialSettings
+from ft.chaos import schedule
+from ft.chaos.outcome import Outcome
+from ft.chaos.settings import TrialSettings
 
 SETTINGS = TrialSettings(1, 3, 1, 1, 4, keep=3, spike_guard=True, audit_every=10)
 

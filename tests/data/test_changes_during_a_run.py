@@ -7,7 +7,7 @@ import pytest
 
 from ft import RunDir, harness
 from ft.launcher.local.worker import last_output
-from ft.testing.step_gate import StepGate
+from ft.session.step_gate import StepGate
 
 pytestmark = pytest.mark.job
 

@@ -11,15 +11,17 @@ from pathlib import Path
 import pytest
 from support import ROOT, tokens, write_text
 
-from data import drafts, lease, tokenizing
+from data import drafts, tokenizing
 from data.readers import text
+from ft.base import lease
 
 # This script prepares the file argv[1] in the cache argv[2], on the node argv[3]. Its lock holds
 # only on that node. Before batch number argv[4] it says so, and then freezes or waits for a line.
 NODE = """
 import itertools, logging, os, signal, socket, sys
 import data, filelock
-from data import drafts, lease, tokenizing
+from data import drafts, tokenizing
+from ft.base import lease
 from data.readers import text
 _, path, cache, node, batch, how = sys.argv
 logging.basicConfig(level="INFO", stream=sys.stdout, format="%(message)s")

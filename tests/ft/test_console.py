@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from ft import RunDir
-from ft.console import Console
+from ft.entry.console import Console
 from ft.records import jsonl
 
 

@@ -15,8 +15,9 @@ from support import ROOT, field, write_text
 from torch import nn
 
 import ft
-from ft import entry, harness
-from ft.testing.step_gate import StepGate
+from ft import harness
+from ft.entry import entry
+from ft.session.step_gate import StepGate
 
 pytestmark = pytest.mark.job
 

@@ -16,7 +16,7 @@ from ft.parallel import sharding
 from ft.parallel.gradients import Gradients
 from ft.parallel.group import Group
 from ft.parallel.results import ResultExchange
-from ft.step_means import StepMeans, results_of, token_count
+from ft.session.step_means import StepMeans, results_of, token_count
 
 SAMPLES = 10  # in a step
 WHOLLY_MASKED_STEP = 3

@@ -7,7 +7,8 @@ import pytest
 from support import flip_bit
 
 import ft
-from ft.records import checksums, jsonl
+from ft.base import checksums
+from ft.records import jsonl
 from ft.records.generations import Generation
 
 

@@ -12,7 +12,7 @@ import threading
 import pytest
 from support import ROOT, tokens
 
-from data import remote
+from ft.base import remote
 
 TEXT = b"some text " * 100
 

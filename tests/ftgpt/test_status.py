@@ -11,7 +11,8 @@ from support import ROOT
 
 import ft
 from bench import age
-from ft.records import jsonl, status
+from ft.records import jsonl
+from ft.report import status
 
 WORKERS = [{"rank": 0, "node": "a"}, {"rank": 1, "node": "b"}]
 

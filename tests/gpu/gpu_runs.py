@@ -21,7 +21,7 @@ from support import ROOT, inject
 import ft
 from bench.tokens import write_corpus
 from bench.workspace import LoggedJob, environment_with
-from ft.testing.step_gate import StepGate
+from ft.session.step_gate import StepGate
 
 ON_GPU = torch.cuda.is_available()
 IS_FULL_SIZE = ON_GPU and "GPU_TESTS_TINY" not in os.environ

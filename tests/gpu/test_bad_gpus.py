@@ -11,9 +11,9 @@ from support import ROOT, field
 import ft
 from bench.workspace import environment_with
 from ft import harness
-from ft.launcher import node_checks
+from ft.entry import node_checks
 from ft.parallel import device
-from ft.testing.step_gate import StepGate
+from ft.session.step_gate import StepGate
 
 HERE = Path(__file__).parent
 TRAIN = [sys.executable, "-c", "import pretend_driver, sys, train; sys.exit(train.main())"]

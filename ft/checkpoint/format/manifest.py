@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import xxhash
 
+from ft.base.checksums import checksum
+from ft.base.errors import InputError
 from ft.checkpoint.format.shards import Buffer
 from ft.checkpoint.format.state import Description
-from ft.errors import InputError
-from ft.records.checksums import checksum
 
 FORMAT = 1
 NAME = "manifest.json"

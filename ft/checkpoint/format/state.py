@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 
 
 class Stateful(Protocol):

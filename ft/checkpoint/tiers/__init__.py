@@ -1,6 +1,5 @@
 """The three places in which a checkpoint is kept.
 
-tier      What a rank tracks for any tier: its thread, its save in progress, and its votes.
 memory    Files in this node's RAM.
 peer      Sending each shard to the next node's RAM.
 storage   Checkpoints in a folder or on S3: listing, reading, committing and deleting them.

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from ft.base import durable
+from ft.base.errors import Stopped
 from ft.checkpoint.format.shards import Buffer
-from ft.errors import Stopped
-from ft.records import durable, landmark
+from ft.records import landmark
 
 _READ_BYTES = 64 << 20  # a read reports its progress after this many bytes
 

@@ -11,12 +11,11 @@ import contextlib
 import functools
 import math
 import os
-import random
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from ft.base.retry import retry
 from ft.checkpoint.format.shards import Buffer
 from ft.checkpoint.tiers.backends import Unreachable
 
@@ -157,25 +156,24 @@ class S3:
 
     def _request(self, send: Callable[[], T]) -> T:
         """Call `send` until the server answers. Raises Unreachable, or the answer as an OSError."""
-        tries = 0
-        while True:
+
+        def send_once() -> T:
             try:
                 return send()
-            except Exception as error:  # botocore's and aiohttp's errors have no common base class
-                tries += 1
-                if not _is_outage(error):
-                    if isinstance(error, (FileNotFoundError, FileExistsError)):
-                        raise
-                    # The errno is dropped, as s3fs gives EIO to each answer that it does not know.
-                    raise OSError(str(error.__cause__ or error)) from error
-                if tries >= self._tries:
-                    cause = str(error.__cause__ or error) or type(error).__name__
-                    raise Unreachable(f"cannot reach {self._url}: {cause}") from error
             finally:
                 self._on_progress()
-            pause = min(FIRST_PAUSE_S * 2 ** (tries - 1), _LONGEST_PAUSE_S)
-            # The ranks must not all try again at once. Training's own generator is left alone.
-            time.sleep(pause * random.SystemRandom().uniform(0.75, 1.25))
+
+        pauses = [min(FIRST_PAUSE_S * 2**n, _LONGEST_PAUSE_S) for n in range(self._tries - 1)]
+        try:
+            return retry(send_once, pauses, _is_outage)
+        except Exception as error:  # botocore's and aiohttp's errors have no common base class
+            cause = str(error.__cause__ or error) or type(error).__name__
+            if _is_outage(error):
+                raise Unreachable(f"cannot reach {self._url}: {cause}") from error
+            if isinstance(error, FileNotFoundError | FileExistsError):
+                raise
+            # The errno is dropped, as s3fs gives EIO to each answer that it does not know.
+            raise OSError(cause) from error
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -9,18 +9,18 @@ A checkpoint exists once its manifest does, and consists of just the files that 
 import functools
 import os
 import re
-import time
 import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
+from ft.base.errors import SERVER_IS_AWAY, InputError
+from ft.base.retry import retry
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import NAME, SHARD_NAME, Damaged, Manifest, ShardFile
 from ft.checkpoint.tiers.backends import Backend, Folder, Unreachable
 from ft.checkpoint.tiers.s3 import S3
-from ft.errors import SERVER_IS_AWAY, InputError
 from ft.records.decisions import DecisionLog
 from ft.records.run_dir import RunDir
 from ft.watchdog import heartbeat
@@ -344,13 +344,9 @@ def _path(step: int, name: str) -> str:
 
 def _retrying(action: Callable[[], T], final: tuple[type[OSError], ...] = _NOT_RETRIED) -> T:
     """Call `action`, and try again after any OSError that is not one of the `final` kinds."""
-    for delay in RETRY_AFTER_S:
-        try:
-            return action()
-        except final:
-            raise
-        except Unreachable:  # the backend has made its own tries
-            raise
-        except OSError:
-            time.sleep(delay)
-    return action()
+
+    def may_pass(error: Exception) -> bool:
+        # A backend that raises Unreachable has made its own tries.
+        return isinstance(error, OSError) and not isinstance(error, (*final, Unreachable))
+
+    return retry(action, RETRY_AFTER_S, may_pass)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ft.errors import InputError
+from ft.base.errors import InputError
 from ft.launcher.config import LaunchConfig
 from ft.records.presence import machine_id
 

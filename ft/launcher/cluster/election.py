@@ -21,11 +21,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ft.errors import InputError, Stopped
+from ft.base import durable
+from ft.base.errors import InputError, Stopped
 from ft.launcher.cluster import addresses
 from ft.launcher.cluster.store import Store
 from ft.launcher.config import LaunchConfig
-from ft.records import durable, landmark, presence, run_lock
+from ft.records import landmark, presence, run_lock
 from ft.records.presence import Presence
 from ft.records.run_dir import RunDir
 
@@ -90,7 +91,7 @@ def elect_first_node(
         yield True
         return
     if not run_lock.presence_in(run):
-        until.enter_context(run.lock(shared=True))
+        until.enter_context(run_lock.hold(run, shared=True))
     me = run_lock.presence_in(run)
     assert me
     settings = _PROTOCOL | settings

@@ -20,7 +20,8 @@ from urllib.parse import quote
 
 import torch.distributed as dist
 
-from ft.records import durable, landmark
+from ft.base import durable
+from ft.records import landmark
 
 _POLL_S = 0.02
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ft.errors import Exit
+from ft.base.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Symptom
 from ft.launcher.cluster import agreement, election, network, rendezvous
 from ft.launcher.cluster.failure_budget import FailureBudget
@@ -416,4 +416,4 @@ class Cluster:
 
 def _is_takeover(event: dict[str, Any]) -> bool:
     """Whether a rank has failed because another group has claimed the run."""
-    return event.get("cause", "").startswith(f"raised {Superseded.__name__}")
+    return event.get("raised") == Superseded.__name__

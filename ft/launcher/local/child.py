@@ -26,8 +26,8 @@ from typing import Any
 
 import psutil
 
-from ft import streams
-from ft.errors import Stopped
+from ft.base import streams
+from ft.base.errors import Stopped
 from ft.launcher.local import fork_server
 from ft.watchdog.monitor import AwakeClock
 
@@ -171,6 +171,10 @@ class Child:
         if -code in list(signal.Signals):
             return f"was killed by {signal.Signals(-code).name}"
         return f"exited with status {code}"
+
+    def was_killed(self) -> bool:
+        self._join(_READ_TIMEOUT_S)
+        return self._process.exitcode == -signal.SIGKILL
 
     def kill(self) -> None:
         self._kill_pipe.close()

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ft import streams
+from ft.base import streams
 from ft.launcher import stop
 from ft.parallel import device
 

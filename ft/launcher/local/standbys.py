@@ -1,7 +1,7 @@
 """This node's standbys, as the launcher sees them: one waiting process for each local rank.
 
 Each group of workers is followed by one set of standbys. Whatever goes wrong with a standby, it is
-killed, and its rank gets a cold start. `ft/standby.py` has the warm-up itself.
+killed, and its rank gets a cold start. `ft/session/standby.py` has the warm-up itself.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 
-from ft.errors import Stopped
+from ft.base.errors import Stopped
 from ft.launcher.local import host_memory, standby_worker
 from ft.launcher.local.child import send
 from ft.launcher.local.worker import WorkerResult

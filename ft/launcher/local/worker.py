@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -18,7 +19,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ft.errors import Exit, Fatal
+from ft.base.errors import Exit, Fatal
 from ft.launcher.local import out_of_memory
 from ft.launcher.local.child import send
 from ft.launcher.outage import FolderCheck
@@ -31,6 +32,7 @@ from ft.watchdog.hang_dump import HangDump
 DUMP_AND_EXIT_SIGNAL = signal.SIGVTALRM
 _LOG_HEADER = "--- "  # begins the first line that a new worker appends to its rank's log
 _LOG_TAIL_BYTES = 8000
+_GLOO_ERROR = re.compile(r"\bgloo/\S+\.(cc|h):\d+")
 
 
 @dataclass
@@ -40,6 +42,7 @@ class WorkerResult:
     status: int | None = None
     refusal: str | None = None  # why a restart would not help
     error: str | None = None  # completes a sentence about the rank, such as "raised KeyError: 1"
+    raised: str | None = None  # the name of that exception's type
     in_collective: bool = False  # the error came from a collective, so another rank may be at fault
     outage: str | None = None  # why the run folder could not be used, when the error came
     # With this, both `error` and `refusal` are set. The launcher decides which of them holds.
@@ -130,9 +133,17 @@ def _run(work: Callable[..., int], args: Sequence[Any], folder: FolderCheck) -> 
         if out_of_memory.caused(error):
             cause = f"ran out of memory ({summary[:300]})"
             return out_of_memory_result(cause, f"rank {os.environ['RANK']} {cause}")
-        # gloo raises a plain RuntimeError. Only its text shows that it is not the model's own.
-        in_collective = isinstance(error, dist.DistError) or "gloo" in summary.lower()
-        return WorkerResult(error=f"raised {summary[:200]}", in_collective=in_collective)
+        return WorkerResult(
+            error=f"raised {summary[:200]}",
+            raised=type(error).__name__,
+            in_collective=is_from_a_collective(error),
+        )
+
+
+def is_from_a_collective(error: Exception) -> bool:
+    """gloo has no type of its own. It raises a plain RuntimeError that names its source file."""
+    is_gloos = type(error) is RuntimeError and _GLOO_ERROR.search(str(error))
+    return isinstance(error, dist.DistError) or bool(is_gloos)
 
 
 def out_of_memory_result(cause: str, message: str) -> WorkerResult:

@@ -78,7 +78,7 @@ class _Worker:
         if self.dead:
             return event | {"cause": self.child.how_it_died()}
         if self.result and self.result.error:
-            return event | {"cause": self.result.error}
+            return event | {"cause": self.result.error, "raised": self.result.raised}
         phase = self.heartbeat.phase()
         if stalled_save and symptom == Symptom.STUCK_SAVE:
             phase = stalled_save.phase
@@ -210,7 +210,7 @@ class LocalWorkers:
 
     def _record_death(self, worker: _Worker) -> None:
         worker.dead = True
-        if not worker.result and self._recent_oom_kills and "SIGKILL" in worker.child.how_it_died():
+        if not worker.result and self._recent_oom_kills and worker.child.was_killed():
             message = f"the kernel killed rank {worker.rank} for memory"
             worker.result = out_of_memory_result("was killed by the kernel for memory", message)
 

@@ -9,7 +9,7 @@ from support import BLOCKING, DISK_ONLY, NO_REWIND, field, flip_bit, inject
 
 from ft import RunDir, harness
 from ft.records import jsonl
-from ft.testing.step_gate import StepGate
+from ft.session.step_gate import StepGate
 
 pytestmark = pytest.mark.job
 

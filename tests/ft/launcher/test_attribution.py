@@ -50,9 +50,9 @@ def attribute(
     return plan, "".join(invited.name for invited in plan.invited)
 
 
-def suspects(rank, *key, cause="hung", stalled=True):
+def suspects(rank, *key, cause="hung", stalled=True, raised=None):
     """The fields of a report that names this rank as its suspect."""
-    event = {"event": "hang", "rank": rank, "cause": cause}
+    event = {"event": "hang", "rank": rank, "cause": cause, "raised": raised}
     return {"suspects": [(list(key), event)], "stalled": stalled}
 
 
@@ -109,8 +109,8 @@ def test_nobody_is_blamed_for_a_few_missed_pings():
 
 
 def test_an_error_that_every_node_raises_counts_against_none():
-    a = suspects(0, Symptom.FAILED, cause="raised ValueError")
-    b = suspects(2, Symptom.FAILED, cause="raised ValueError")
+    a = suspects(0, Symptom.FAILED, cause="raised ValueError", raised="ValueError")
+    b = suspects(2, Symptom.FAILED, cause="raised ValueError", raised="ValueError")
     plan, _ = attribute("ab", 1, 2, a=a, b=b)
     assert (named(plan), plan.blamed) == ([0], [])
 

@@ -9,12 +9,13 @@ import threading
 import pytest
 
 import ft
-from ft.errors import Stopped
+from ft.base import durable
+from ft.base.errors import Stopped
 from ft.launcher.cluster import addresses, election
 from ft.launcher.cluster.election import elect_first_node
 from ft.launcher.cluster.store import in_background
 from ft.parallel.group import interface_variables
-from ft.records import durable, presence, run_lock
+from ft.records import presence, run_lock
 
 CONFIG = ft.LaunchConfig(nnodes="1:4", addr="127.0.0.1")
 
@@ -79,9 +80,9 @@ def test_just_one_process_has_the_turn_until_it_is_done(apart, tmp_path):
 
 @pytest.mark.parametrize(("one", "other"), [(False, False), (False, True), (True, False)])
 def test_a_second_job_is_refused(apart, tmp_path, stack, one, other):
-    stack.enter_context(ft.RunDir(tmp_path).lock(shared=one))
+    stack.enter_context(run_lock.hold(ft.RunDir(tmp_path), shared=one))
     with pytest.raises(ft.InputError, match=rf"already running \(process {os.getpid()} on"):
-        stack.enter_context(ft.RunDir(tmp_path).lock(shared=other))
+        stack.enter_context(run_lock.hold(ft.RunDir(tmp_path), shared=other))
     assert len(list(tmp_path.glob("launchers/*"))) == 1
 
 

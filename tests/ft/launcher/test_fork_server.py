@@ -11,7 +11,7 @@ import pytest
 from support import field, inject
 
 from ft import Exit, harness
-from ft.errors import Stopped
+from ft.base.errors import Stopped
 from ft.launcher.local import child, fork_server
 
 PTRACE_ATTACH = 16

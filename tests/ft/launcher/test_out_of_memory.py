@@ -8,7 +8,7 @@ from support import field, inject
 from ft import Exit, RunDir, harness
 from ft.launcher.local import host_memory, out_of_memory
 from ft.launcher.progress import Progress
-from ft.testing.step_gate import StepGate
+from ft.session.step_gate import StepGate
 
 
 @pytest.mark.job

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from ft import Exit, RunDir
-from ft.errors import Stopped
+from ft.base.errors import Stopped
 from ft.launcher import outage
 from ft.launcher.attribution import NodeReport, RoundSummary, Symptom, plan_restart
 from ft.launcher.node import Node

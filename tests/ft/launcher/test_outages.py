@@ -12,7 +12,7 @@ import pytest
 from support import TRAIN, field, inject, private_namespace
 
 from ft import Exit, RunDir, harness
-from ft.testing.step_gate import StepGate
+from ft.session.step_gate import StepGate
 
 pytestmark = pytest.mark.job
 FIFO_WAITS = ("wait_for_partner", "fifo_open", "pipe_wait")  # by the kernel's version

@@ -17,11 +17,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ft
-from ft import WatchdogConfig, harness, standby
+from ft import WatchdogConfig, harness
 from ft.launcher import agent
 from ft.launcher.local import host_memory
 from ft.parallel import device
 from ft.parallel.group import Group
+from ft.records import run_lock
+from ft.session import standby
 from ft.watchdog import hang_dump
 
 pytestmark = pytest.mark.job
@@ -290,7 +292,7 @@ def write_entered(file):
 
 
 def test_a_warm_ups_collectives_do_not_count_in_a_hang_dump(tmp_path):
-    with (run := ft.RunDir(tmp_path)).lock():
+    with run_lock.hold(run := ft.RunDir(tmp_path)):
         agent.launch(
             ft.LaunchConfig(max_restarts=0),
             1,

@@ -9,6 +9,7 @@ from support import DISK_ONLY, NO_REWIND, assert_resumed_from_ram, field, inject
 
 from ft import Fatal, LaunchConfig, RunDir, WatchdogConfig, harness
 from ft.launcher.agent import launch
+from ft.launcher.local import worker
 from ft.records import jsonl
 
 pytestmark = pytest.mark.job
@@ -100,3 +101,9 @@ def test_progress_refills_the_restarts(run, reference):
     disturbed = run("launch.max_restarts=1", inject(*[("kill", 1, s) for s in (3, 6, 9, 12)])).run
     assert len(disturbed.events("failure")) == 4
     assert harness.first_difference(reference, disturbed.path) is None
+
+
+def test_only_gloos_own_errors_count_as_a_collectives():
+    assert worker.is_from_a_collective(RuntimeError("[gloo/transport/tcp/pair.cc:534] Closed"))
+    assert not worker.is_from_a_collective(RuntimeError("cannot read igloo/x.txt"))
+    assert not worker.is_from_a_collective(FileNotFoundError("gloo/pair.cc:1"))

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ft.parallel.cursor import Cursor
+from ft.base.cursor import Cursor
 
 RANGES = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 10)), max_size=5)
 

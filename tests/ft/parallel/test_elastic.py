@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ft.parallel.elastic import BatchSchedule, ElasticConfig
+from ft.session.elastic import BatchSchedule, ElasticConfig
 
 
 def plan(sizes, steps=100, global_batch=8, micro_batch=2, **config):

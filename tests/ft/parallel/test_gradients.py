@@ -18,6 +18,7 @@ from ft.parallel import device, sharding
 from ft.parallel.grad_norm import Squares, grad_norm, gradients_of
 from ft.parallel.gradients import Gradients
 from ft.parallel.group import STORE_FILE, Group
+from ft.records import run_lock
 
 pytestmark = pytest.mark.job
 
@@ -295,7 +296,7 @@ def join_and_train_in_two_groups(folder):
 
 
 def test_a_group_can_be_closed_and_another_joined(tmp_path):
-    with (run := ft.RunDir(tmp_path)).lock():
+    with run_lock.hold(run := ft.RunDir(tmp_path)):
         once = ft.LaunchConfig(max_restarts=0)
         assert (
             agent.launch(

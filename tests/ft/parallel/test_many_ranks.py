@@ -20,6 +20,7 @@ from ft.checkpoint.tiers.memory import Memory
 from ft.launcher import agent
 from ft.parallel import cpu
 from ft.parallel.group import Group, allow_many_connections
+from ft.records import run_lock
 
 pytestmark = pytest.mark.job
 SMALL_COLLECTIVES = ("all_reduce", "all_gather", "broadcast", "barrier")
@@ -81,7 +82,7 @@ def count_connections(folder):
 
 
 def test_between_nodes_a_rank_connects_only_to_those_that_it_talks_to(tmp_path):
-    with (run := ft.RunDir(tmp_path)).lock():
+    with run_lock.hold(run := ft.RunDir(tmp_path)):
         agent.launch(
             ft.LaunchConfig(max_restarts=0),
             8,

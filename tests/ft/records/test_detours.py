@@ -3,7 +3,7 @@
 import pytest
 
 from ft import RunDir
-from ft.goodput.report.steps import Steps
+from ft.report.steps import Steps
 
 
 @pytest.mark.parametrize(

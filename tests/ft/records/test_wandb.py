@@ -12,9 +12,10 @@ from support import DISK_ONLY, inject
 from wandb.proto import wandb_internal_pb2
 
 from ft import RunDir, WandbConfig, harness
+from ft.entry import wandb_mirror
+from ft.entry.wandb_rows import WandbRows
 from ft.launcher.local.child import send
-from ft.records import jsonl, wandb_mirror
-from ft.records.wandb_rows import WandbRows
+from ft.records import jsonl, run_lock
 
 pytestmark = pytest.mark.job
 
@@ -109,7 +110,7 @@ def test_a_missing_key_is_reported_while_the_run_trains(tmp_path, monkeypatch):
     monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     run = RunDir(tmp_path)
-    with run.lock():
+    with run_lock.hold(run):
         run.create({}, {})
         with wandb_mirror.mirror(WandbConfig(mode="online"), run):
             while not run.events("warning"):

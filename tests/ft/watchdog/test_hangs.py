@@ -92,7 +92,7 @@ def test_under_torchrun_a_hang_becomes_a_restart(start, reference):
 STALL_AS_RANK_0 = """
 import sys, threading
 from ft import RunDir, WatchdogConfig
-from ft.watchdog import watching_myself
+from ft.watchdog.torchrun import watching_myself
 
 run = RunDir(sys.argv[1])
 

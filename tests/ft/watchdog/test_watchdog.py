@@ -6,9 +6,9 @@ import queue
 import pytest
 
 from ft import RunDir, WatchdogConfig
+from ft.guard.straggler import slow_ranks
 from ft.watchdog import heartbeat
 from ft.watchdog.monitor import HeartbeatMonitor
-from ft.watchdog.straggler import slow_ranks
 from ft.watchdog.timeouts import Timeouts
 from ft.watchdog.torchrun import watching_myself
 

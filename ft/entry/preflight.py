@@ -1,0 +1,100 @@
+"""What the first launcher checks and records in the run folder, before any worker starts."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import psutil
+
+from ft.base.errors import InputError
+from ft.checkpoint import ownership
+from ft.checkpoint.format.manifest import SnapshotManifest
+from ft.checkpoint.tiers.memory import Memory
+from ft.checkpoint.tiers.storage import Storage
+from ft.entry.run_spec import RunSpec
+from ft.records import claims, file_system
+from ft.records.decisions import DecisionLog
+from ft.records.run_dir import RunDir
+from ft.session import provenance
+
+
+def record_launch(spec: RunSpec, run: RunDir, world_size: int) -> None:
+    """Check the storage, and record a new run, or what has changed around one that resumes."""
+    storage = Storage.of(spec.checkpoint, run)
+    if not storage.root.startswith("s3://"):
+        with contextlib.suppress(OSError):  # storage may be down, and the run may not need it
+            _check_file_system(Path(storage.root))
+    if run.has_begun():
+        _check_records(spec, storage, run)
+        if storage.root != Storage.last_used_by(run).root:
+            _check_new_storage(spec, storage, run)
+        provenance.warn_if_changed(run, spec.device_type)
+    else:
+        _check_first_launch(spec, storage, run, world_size)
+        environment = provenance.describe(spec.device_type) | {"folder": str(run.path.resolve())}
+        spec.record_first_launch(run, environment)
+    if spec.checkpoint.dir:
+        may_be_lost = spec.checkpoint.start_over or not run.has_begun()
+        ownership.take(storage, run, may_be_lost=may_be_lost)
+    for warning in spec.warnings(run, world_size):
+        run.warn(warning)
+    spec.record_launch(run)
+    run.log_event("launch", began=_process_start_time())
+
+
+def _check_file_system(root: Path) -> None:
+    """Try `root`, or the folder in which it will be made. A refused launch then leaves no trace."""
+    file_system.check_checkpoint_dir(next(path for path in (root, *root.parents) if path.is_dir()))
+
+
+def _check_records(spec: RunSpec, storage: Storage, run: RunDir) -> None:
+    """Refuse damaged claims and decisions now, before any worker can write to the run."""
+    decisions = DecisionLog.read(run)
+    newest = claims.latest(run)
+    if not newest or claims.read(run, newest).copies is not None:
+        return
+    # Claims of format 1 have no checksums and no copies of the decisions. The next claim will copy
+    # the decisions as they are, so first compare them with those that the checkpoints list.
+    with contextlib.suppress(OSError):  # storage may be down, and the run may not need it
+        storage.survey(run, decisions)
+    memory = Memory(spec.checkpoint, run)
+    tokens = [claim.token for claim in claims.read_all(run)]
+    manifests, _ = memory.manifests()
+    for slot, text in manifests.items():
+        snapshot = SnapshotManifest.from_json(text)
+        if snapshot.token in tokens:  # otherwise a copy of this run folder made it
+            decisions.check_ignored_rows(run, snapshot.decisions, memory.path / slot)
+            decisions.is_valid_checkpoint(snapshot.step, snapshot.decisions, memory.path / slot)
+
+
+def _check_first_launch(spec: RunSpec, storage: Storage, run: RunDir, world_size: int) -> None:
+    storage.check_writable()
+    for fault in spec.inject:
+        if fault.rank >= world_size:
+            raise InputError(f"inject: rank {fault.rank} would never fire, with {world_size} ranks")
+    if storage.entries():
+        raise InputError(
+            f"{storage.root} holds checkpoints, and {run.path} has no record of any. "
+            "If they are another run's, choose another checkpoint.dir"
+        )
+
+
+def _check_new_storage(spec: RunSpec, storage: Storage, run: RunDir) -> None:
+    """Refuse a new `checkpoint.dir` that leaves nothing to resume from, before it is recorded."""
+    has_checkpoints = storage.survey(run, DecisionLog.read(run))  # this refuses another run's
+    has_snapshots = Memory(spec.checkpoint, run).slots()
+    last_save = run.last_disk_save()
+    if last_save and not (has_checkpoints or has_snapshots or spec.checkpoint.start_over):
+        raise InputError(
+            f"{storage.root} has no checkpoint, and step {last_save['step']} was saved in "
+            f"{Storage.last_used_by(run).root}. Copy that, or put checkpoint.dir back. To go on "
+            "without those checkpoints, add checkpoint.start_over=true"
+        )
+    storage.check_writable()
+
+
+def _process_start_time() -> float:
+    """In Unix seconds. psutil's own figure is up to a second out, as it rounds the time of boot."""
+    started_after_boot = psutil.Process().create_time() - psutil.boot_time()
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - started_after_boot
+    return time.time() - age

@@ -1,0 +1,95 @@
+"""The settings of a run that `ft` itself reads: the arguments of `ft.run`, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+
+from ft.base import credentials
+from ft.base.faults import Fault
+from ft.checkpoint.config import CheckpointConfig
+from ft.guard.config import AuditConfig, SpikeConfig
+from ft.launcher.config import LaunchConfig
+from ft.parallel.sharding import ParallelConfig
+from ft.records.decisions import Settings
+from ft.records.settings import flatten
+from ft.records.wandb_config import WandbConfig
+from ft.session.elastic import ElasticConfig
+from ft.watchdog.config import WatchdogConfig
+
+# The groups of settings, by the name that they have in config.yaml and in `Options`.
+GROUPS: dict[str, type] = {
+    "parallel": ParallelConfig,
+    "launch": LaunchConfig,
+    "watchdog": WatchdogConfig,
+    "spike": SpikeConfig,
+    "audit": AuditConfig,
+    "checkpoint": CheckpointConfig,
+    "wandb": WandbConfig,
+}
+_CANNOT_CHANGE_THE_BITS = ("parallel.zero", "parallel.transport")
+_DECIDE_A_STEPS_TIME = ("train.threads", "parallel.", "checkpoint.dir", "settings.")
+
+
+@dataclass
+class Options:
+    """One launch's settings. A copy goes to every worker."""
+
+    run_dir: str
+    seed: int
+    device: str
+    threads: int
+    profile: list[int] | None
+    parallel: ParallelConfig
+    launch: LaunchConfig
+    watchdog: WatchdogConfig
+    spike: SpikeConfig
+    audit: AuditConfig
+    checkpoint: CheckpointConfig
+    wandb: WandbConfig
+    inject: list[Fault]
+    settings: Settings = field(default_factory=dict)
+    elastic: ElasticConfig = field(default_factory=ElasticConfig)
+    device_type: str = field(init=False)  # `cpu` or `cuda`: what the launcher has made of `device`
+
+    def config(self) -> dict[str, Any]:
+        """The content of config.yaml. It has no credentials."""
+        return {
+            "seed": self.seed,
+            "run": {"dir": self.run_dir},
+            "train": {"device": self.device, "threads": self.threads, "profile": self.profile},
+            **{name: asdict(getattr(self, name)) for name in GROUPS},
+            "inject": [asdict(fault) for fault in self.inject],
+            "settings": credentials.hide(self.settings),
+        }
+
+    def decision_settings(self, config: dict[str, Any]) -> Settings:
+        """The settings in `config` that change the bits, and may change when the run resumes."""
+        # An older config.yaml lacks the newer keys, whose defaults keep the old behaviour.
+        parallel = flatten({"parallel": asdict(ParallelConfig()) | config["parallel"]})
+        return {
+            "train.threads": config["train"]["threads"],
+            **{k: value for k, value in parallel.items() if k not in _CANNOT_CHANGE_THE_BITS},
+            **config["settings"],
+        }
+
+    def workload(self, processor: str) -> str:
+        """A hash of what decides a step's duration. The watchdog learns timeouts for each one."""
+        timed = {k: value for k, value in flatten(self.config()).items() if self.affects_time(k)}
+        return xxhash.xxh3_64_hexdigest(repr((timed, processor)).encode())
+
+    def affects_time(self, key: str) -> bool:
+        return key.startswith(_DECIDE_A_STEPS_TIME)
+
+    def compiles(self) -> bool:
+        return self.parallel.compiles_blocks(torch.device(self.device_type))
+
+    def leaves_parent(self) -> bool:
+        """Whether a branch is to stop following its parent, even if it has the same settings."""
+        return False
+
+    def wants_standbys(self) -> bool:
+        if self.launch.standby == "auto":
+            return self.parallel.compiles(torch.device(self.device_type))
+        return bool(self.launch.standby)
