@@ -114,6 +114,7 @@ def train(session: ft.Session, cfg: Config, corpus: corpora.Data) -> ft.Exit:
 
     for step in session.steps(trainer.last_step, trainer.model.flops_per_token(corpus.vocab_size)):
         count = trainer.batches.micro_batches(stream.taken)
+        data_plan.begin_phase(stream, trainer.cfg, step.number)
         if stream.shifts_within(count * micro_batch):  # new weights may rightly raise the loss
             step.reset_spike_detector()
 
@@ -149,8 +150,8 @@ def warm_up(standby: ft.Standby, cfg: Config, corpus: corpora.Data) -> None:
     """Runs in each standby before it is needed, so that the first step need not compile."""
     model = build_model(standby, cfg, corpus)  # `standby.shard` keeps only two of the blocks
     optimizer = ft.Optimizer(model, cfg.optim, model.blocks())
-    stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
-    inputs, targets = stream.batch(0, cfg.train.micro_batch)
+    inputs = torch.zeros(cfg.train.micro_batch, cfg.model.block_size, dtype=torch.int64)
+    targets = torch.zeros_like(inputs)
     model(standby.to_device(inputs), standby.to_device(targets)).backward()
     optimizer.step(cfg.optim.lr, grad_norm=1.0)
 

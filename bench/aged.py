@@ -16,7 +16,7 @@ from bench.runs import Runs, temporary_runs, wait_for_success
 from bench.workspace import interruptible
 from ft import RunDir
 from ft.checkpoint.tiers.storage import Storage
-from ft.records import claims
+from ft.records.claims import Claim
 
 AGES = {"Young": (100, 1), "Old": (1_000_000, 1000)}  # steps and restarts
 KILLS = 7
@@ -27,8 +27,8 @@ SETTINGS += ["eval.sample_tokens=0", "audit.every=0"]
 
 def make_old(run: RunDir, steps: int, restarts: int) -> None:
     age.write_logs(run, steps, restarts)
-    for generation in range(claims.latest(run) + 1, restarts + 2):
-        claims.create(run, generation, claims.Claim(0, f"{generation:032x}", {}))
+    for generation in range(run.claims.latest() + 1, restarts + 2):
+        run.claims.create(generation, Claim(0, f"{generation:032x}", {}))
     storage = Storage.last_used_by(run)
     manifest = storage.manifest(1)
     for file in manifest.files:

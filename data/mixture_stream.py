@@ -6,6 +6,7 @@ epoch, or miss one.
 """
 
 import collections
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,12 @@ class MixtureStream(BaseStream):
         self._shifts: list[tuple[int, dict[str, float]]] = []  # the phases that are a shift
         self._order = Interleaving()
         self._counts_in_range: dict[tuple[int, int], collections.Counter[str]] = {}
+
+    def copy(self) -> "MixtureStream":
+        """Return a stream at the same position, whose later weights are its own."""
+        other = copy.copy(self)
+        other.load_state_dict(self.state_dict())
+        return other
 
     def set_weights(self, taken: int, weights: Weights) -> None:
         """Use these weights once `taken` sequences have been trained on.

@@ -16,7 +16,7 @@ from ft.chaos.local_cluster import Overrides
 from ft.chaos.settings import TrialSettings, nodes_that_fit
 from ft.entry import branch
 from ft.harness import Job
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 from ftgpt import command_line, composing, corpora, preflight, replay, resume
 
 TRAIN = [sys.executable, train.__file__]
@@ -87,7 +87,7 @@ def _has_even_positions(run: ft.RunDir, cfg: Config) -> bool:
     return cfg.train.global_batch == first_batch and not any(
         row["kind"] in ("skip", "noise", "resize")
         or "train.global_batch" in row.get("settings", {})
-        for row in DecisionLog.read(run).decisions
+        for row in read_history(run).decisions
     )
 
 

@@ -16,7 +16,7 @@ from data.reading import Reading
 from data.tokenizer import NoTokenizer, give_the_same_ids, stored_tokenizer
 from ft import InputError, RunDir
 from ft.base.remote import UnreachableError
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 from ftgpt import source_records
 from ftgpt.source_records import SourceRecord
 
@@ -264,7 +264,7 @@ def _check_sources(config: Config, run: RunDir, mixture: Mixture) -> None:
 def _sources_with_weight(run: RunDir) -> set[str]:
     """Return the sources that the run has ever given a weight. Any other may still be replaced."""
     first = keys.stored_values(run.first_config(), keys.Kind.DECISION)
-    changes = [row["settings"] for row in DecisionLog.read(run).decisions if "settings" in row]
+    changes = [row["settings"] for row in read_history(run).decisions if "settings" in row]
     names = set()
     for settings in first, *changes:
         for weights in keys.weights_in(settings), *(p["weights"] for p in _phases_in(settings)):

@@ -11,7 +11,8 @@ from ft.base import durable
 from ft.base.cursor import Cursor
 from ft.checkpoint.format.manifest import Manifest, SnapshotManifest
 from ft.checkpoint.tiers.storage import Storage
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
+from ft.records.history import History
 from ftgpt import corpora, init_from
 from ftgpt.run_kind import require_train_run
 
@@ -30,39 +31,25 @@ def check_fixed_keys(config: Config, run: RunDir) -> None:
 
 
 def is_finished(config: Config, run: RunDir) -> bool:
-    """Whether there is nothing left to do. Refuses new settings if no step is left to use them.
-
-    The logs only say whether to look at storage, which a launch that restores from RAM does not
-    need. If they are damaged or lost, the ranks start, and find out from the checkpoints.
-    """
-    if not run.has_begun():
+    """Whether there is nothing left to do. Refuses new settings if no step is left to use them."""
+    step = run.progress().finished_step
+    if step is None:
         return False
-    step = run.saved_step()
-    logged_steps_done = step
-    if config.elastic.batch == "per_rank":
-        tokens = run.steps(since=step).get(step, {}).get("tokens", 0)
-        logged_steps_done = tokens // (config.train.global_batch * config.model.block_size)
-    if config.train.steps > logged_steps_done:
+    history = read_history(run)
+    first = keys.stored_values(run.first_config(), Kind.DECISION)
+    done = history.settings(first)["train.steps"]
+    check_length(config, run, history, step, done)
+    if config.train.steps > done:
         return False
-
-    decisions = DecisionLog.read(run)
     storage = Storage.of(config.checkpoint, run)
-    entry = next((entry for entry in storage.survey(run, decisions) if entry.step == step), None)
-    last_event = (run.key_events("start", "finish") or [{}])[-1]
-    has_logged_finish = "digest" in last_event and last_event.get("step") == step
+    entry = next((entry for entry in storage.survey(run, history) if entry.step == step), None)
     if entry is None:
-        # If two events agree on the last step, the user has moved its checkpoint away.
-        if has_logged_finish:
-            check_length(config, run, decisions, step, logged_steps_done)
-        return has_logged_finish
-    if entry.manifest is None:
-        return False  # the last checkpoint is damaged, so the run goes on and makes it again
-    done = steps_done(config, decisions, entry.manifest)
-    check_length(config, run, decisions, step, done)
-    return has_logged_finish and done == config.train.steps and not storage.problem(entry.manifest)
+        return True  # the user has moved the last checkpoint away
+    # If it is damaged, the run goes on and makes it again.
+    return entry.manifest is not None and not storage.problem(entry.manifest)
 
 
-def steps_done(config: Config, decisions: DecisionLog, saved: Manifest | SnapshotManifest) -> int:
+def steps_done(config: Config, decisions: History, saved: Manifest | SnapshotManifest) -> int:
     """Return how many of `train.steps` a checkpoint has done.
 
     Under `elastic.batch=per_rank` that is not its step: `train.steps` counts full batches.
@@ -75,10 +62,13 @@ def steps_done(config: Config, decisions: DecisionLog, saved: Manifest | Snapsho
     return cursor.taken // config.train.global_batch
 
 
-def check_length(config: Config, run: RunDir, decisions: DecisionLog, step: int, done: int) -> None:
+def check_length(config: Config, run: RunDir, decisions: History, step: int, done: int) -> None:
     """Refuse a `train.steps` below `done`, and new settings that no step is left to use."""
-    if config.train.steps < done:
-        raise InputError(f"train.steps={config.train.steps}, but {run.path} is at step {done}")
+    reached = done
+    if config.elastic.batch == "fixed":  # a later change shows that the run has been there
+        reached = max(done, decisions.first_open_step(step) - 1)
+    if config.train.steps < reached:
+        raise InputError(f"train.steps={config.train.steps}, but {run.path} is at step {reached}")
     if config.train.steps > done:
         return
     first = keys.stored_values(run.first_config(), Kind.DECISION)

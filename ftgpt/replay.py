@@ -22,7 +22,7 @@ from ft.launcher import agent
 from ft.launcher.local import fork_server
 from ft.parallel import device
 from ft.records import jsonl, run_lock
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 from ft.session import provenance
 from ft.session.rank import Rank
 from ftgpt import resume, run_settings
@@ -90,7 +90,7 @@ class Original:
                 shutil.copy(file, scratch.path)
         except OSError as error:
             raise ft.InputError(f"{run.path} is not whole: {error}") from error
-        decisions = DecisionLog.read(scratch).decisions
+        decisions = read_history(scratch).decisions
 
         def is_valid(row: jsonl.Row) -> bool:
             """False for a step that a later decision has undone, and that is not yet redone."""
@@ -188,7 +188,7 @@ def _caveats(cfg: Config, run: ft.RunDir, original: Original, nproc: int) -> Ite
         yield "the run had other software or another processor"
     if train.CODE.changes(run) or run.events("code_changed"):
         yield "the run had other code"
-    changes = [row.get("settings", {}) for row in DecisionLog.read(run).decisions]
+    changes = [row.get("settings", {}) for row in read_history(run).decisions]
     reductions = [cfg.parallel.reduce, *(settings.get("parallel.reduce") for settings in changes)]
     other_sizes = {row["world_size"] for row in original.steps.values()} - {nproc}
     if other_sizes and "native" in reductions:

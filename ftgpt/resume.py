@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import ft
 from configs import Config, keys
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 from ftgpt import composing, corpora, run_settings, startup
 from ftgpt.command_line import Request
 from ftgpt.validate import validate
@@ -17,14 +17,14 @@ def start(run: ft.RunDir, overrides: Sequence[str], train: startup.Train) -> ft.
     in_force = run_settings.in_force(run)
     named = composing.named_keys(overrides)
     request = Request(config_for(run, overrides) if overrides else in_force, named)
-    return startup.start(request, train, startup.Resume(in_force.data, names_a_decision(named)))
+    return startup.start(request, train, in_force.data)
 
 
 def config_for(run: ft.RunDir, overrides: Sequence[str]) -> Config:
     """Return the run's config with these overrides."""
-    step = run.saved_step()
-    if "parent" in run.environment() and DecisionLog.read(run).inherited_after(step):
-        return config_of_branch(run, step, overrides)
+    if read_history(run).may_follow_parent():
+        # The step is a guess, for the checks. The ranks build on the step that they restore.
+        return config_of_branch(run, run.saved_step(), overrides)
     return with_overrides(run, overrides)
 
 

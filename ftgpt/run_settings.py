@@ -20,7 +20,8 @@ from configs.schema import Config, defaults_for
 from data import DataConfig, SourceConfig
 from ft import InputError, RunDir
 from ft.checkpoint.tiers.storage import Storage
-from ft.records.decisions import DecisionLog, Settings
+from ft.records.decisions import read_history
+from ft.records.history import Settings
 from ftgpt import composing, source_records
 from ftgpt.composing import Composed
 from ftgpt.run_kind import require_train_run
@@ -61,7 +62,7 @@ def first(run: RunDir) -> Config:
 def decided(run: RunDir, step: float = math.inf) -> Settings:
     """Return the settings that change the bits, as they hold at `step`."""
     at_first = keys.stored_values(run.first_config(), Kind.DECISION)
-    return DecisionLog.read(run).settings(at_first, step)
+    return read_history(run).settings(at_first, step)
 
 
 def in_force(run: RunDir, step: float = math.inf, sources: Collection[str | None] = ()) -> Config:
@@ -93,7 +94,9 @@ def in_force(run: RunDir, step: float = math.inf, sources: Collection[str | None
     config.run.dir = str(run.path)
     if launch := run.last_launch():
         _resolve_paths(config, Path(launch["working_directory"]))
-    elif run.last_disk_save():  # an older run has no such record, but its events tell this one key
+    elif (
+        run.progress().stored_step
+    ):  # an older run has no such record, but its events tell this one key
         is_inside = Storage.last_used_by(run).root == str((run.path / "checkpoints").absolute())
         config.checkpoint.dir = None if is_inside else Storage.last_used_by(run).root
     return config
@@ -152,9 +155,9 @@ def settings_to_keep(config: Config, point: Composed, run: RunDir) -> Settings:
     named_before = named_so_far(run)
 
     def is_set(key: str) -> bool:
-        if _is_named(key, named):
+        if is_named(key, named):
             return True
-        if named_before is None or _is_named(key, named_before) or key in added_since:
+        if named_before is None or is_named(key, named_before) or key in added_since:
             return False
         return asked[key] != defaults.get(key) or key in point.keys_in_files
 
@@ -188,7 +191,7 @@ def _is_kept(key: str, added_since: Collection[str]) -> bool:
     return keys.kind_of(key) is Kind.DECISION or key in added_since
 
 
-def _is_named(key: str, named: Collection[str]) -> bool:
+def is_named(key: str, named: Collection[str]) -> bool:
     """A whole group may be named, as in `data.mix={...}`. But `model=NAME` chooses a preset."""
     groups = [name for name in named if name not in ("model", "data")]
     return any(key == name or key.startswith(f"{name}.") for name in groups)
@@ -199,7 +202,7 @@ def _left_out_sources(asked: DataConfig, current: DataConfig, named: Collection[
     left_out = {
         name: asdict(source)
         for name, source in current.mix.items()
-        if name not in asked.mix and not _is_named(f"data.mix.{name}", named)
+        if name not in asked.mix and not is_named(f"data.mix.{name}", named)
     }
     return keys.flatten({"data": {"mix": left_out}})
 

@@ -1,8 +1,9 @@
 """From a checked config to running ranks: what `ftgpt train` adds to `ft.run`."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ft.base import credentials
 from ft.entry import entry
 from ft.entry.run_spec import RunSpec
 from ft.launcher.local import fork_server
-from ft.records.decisions import Settings
+from ft.records.history import Settings, Wish
 from ft.session.options import GROUPS
 from ft.session.provenance import Code
 from ft.session.rank import Rank
@@ -26,18 +27,13 @@ from ftgpt.command_line import Request
 Train = Callable[[ft.Session, Config, corpora.Data], ft.Exit]
 
 
-@dataclass(frozen=True)
-class Resume:
-    """What `ftgpt resume` knows about its launch, besides the config."""
+def start(request: Request, train: Train, last_data: data.DataConfig | None = None) -> ft.Exit:
+    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops.
 
-    last_data: data.DataConfig  # the data settings before any override
-    names_a_decision: bool  # whether an override sets a key that changes the bits
-
-
-def start(request: Request, train: Train, resume: Resume | None = None) -> ft.Exit:
-    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops."""
+    `ftgpt resume` gives `last_data`: the run's data settings before any override.
+    """
     fork_server.preload([train.__module__])
-    return entry.start(GptRunSpec(request, train, resume))
+    return entry.start(GptRunSpec(request, train, last_data))
 
 
 class GptRunSpec(RunSpec):
@@ -45,7 +41,9 @@ class GptRunSpec(RunSpec):
 
     corpus: corpora.Data  # set by `prepare`
 
-    def __init__(self, request: Request, train: Train, resume: Resume | None = None) -> None:
+    def __init__(
+        self, request: Request, train: Train, last_data: data.DataConfig | None = None
+    ) -> None:
         cfg = request.config
         super().__init__(
             train=train,
@@ -60,7 +58,8 @@ class GptRunSpec(RunSpec):
         )
         self.cfg = cfg
         self._named = request.named
-        self._resume = resume
+        self._last_data = last_data
+        self._is_resume = last_data is not None
         self._source_names = set(cfg.data.mix)  # `prepare` adds those that the run had before
 
     def config(self) -> dict[str, Any]:
@@ -94,8 +93,7 @@ class GptRunSpec(RunSpec):
         run_settings.check_new_weights(self.cfg, run)
 
     def prepare(self, run: ft.RunDir) -> None:
-        last_data = self._resume.last_data if self._resume else None
-        self.corpus = corpora.open_for_run(self.cfg.data, run, last_data)
+        self.corpus = corpora.open_for_run(self.cfg.data, run, self._last_data)
         self._source_names |= self._recorded_sources(run).keys()
 
     def _recorded_sources(self, run: ft.RunDir) -> dict[str, source_records.SourceRecord]:
@@ -115,7 +113,7 @@ class GptRunSpec(RunSpec):
             source_records.write(run, self._recorded_sources(run), self.corpus, self.cfg.data)
         named_before = run_settings.named_so_far(run) if run.has_begun() else set()
         # `resume` cannot find out what the commands of an earlier release have named.
-        is_unknown = named_before is None and self._resume
+        is_unknown = named_before is None and self._is_resume
         named = None if is_unknown else sorted(self._named.union(named_before or ()))
         run.record_last_launch(self.config(), Path.cwd(), named)
 
@@ -129,8 +127,12 @@ class GptRunSpec(RunSpec):
                 "would add nothing. Raise train.global_batch or lower train.micro_batch"
             )
 
-    def leaves_parent(self) -> bool:
-        return self._resume is not None and self._resume.names_a_decision
+    def wish(self, world_size: int) -> Wish:
+        wish = super().wish(world_size)
+        if not self._is_resume:
+            return wish
+        named = [key for key in wish.settings if run_settings.is_named(key, self._named)]
+        return dataclasses.replace(wish, named=named)
 
     def open_session(self, rank: Rank) -> ft.Session:
         found = rank.find_checkpoint()

@@ -15,7 +15,7 @@ from support import BLOCKING, call_train, field
 
 from ft import RunDir
 from ft.checkpoint.tiers.storage import Storage
-from ft.report.history import History
+from ft.report.run_events import RunEvents
 
 pytestmark = pytest.mark.job
 
@@ -146,7 +146,7 @@ def test_one_damaged_file_gives_the_same_bytes_or_a_refusal(
     if status == 0:
         half_done.assert_same_bytes(damaged=name)
         # The history is sorted by time, so a row with a damaged time may come after the finish.
-        assert History.read(half_done.run).named("finish")
+        assert RunEvents.read(half_done.run).named("finish")
     else:
         assert not LOGS.fullmatch(name), "a log must not keep a run from resuming"
         assert status == 2

@@ -23,7 +23,7 @@ from data.reading import Reading
 from ft import harness
 from ft.checkpoint.tiers.storage import Storage
 from ft.guard.record import SpikeRecord
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 
 pytestmark = pytest.mark.job
 
@@ -185,7 +185,7 @@ def test_records_of_format_2():
     run = ft.RunDir(ROOT / "tests/fixtures/format2")
     assert run.environment()["data"] == {"fingerprint": "3f"}
     assert run.first_config() == {"seed": 1}
-    assert DecisionLog.read(run).settings({"lr": 0.1}) == {"lr": 0.05}
+    assert read_history(run).settings({"lr": 0.1}) == {"lr": 0.05}
     assert SpikeRecord.load(run, 1).fingerprint_of(4) == "5.5 nan"
 
 

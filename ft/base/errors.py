@@ -1,7 +1,9 @@
 """How a run ends. Any exception that is not named here is a failure, and causes a restart."""
 
 import errno
+from collections.abc import Callable
 from enum import IntEnum
+from typing import Any
 
 # These errors mean that a file is wrong. Other OSErrors may be a shared folder's brief outage.
 LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
@@ -39,6 +41,21 @@ class Stopped(Fatal):
 
 
 def error_with(status: int, message: str) -> Fatal:
-    """Return the error that ends a run with `status`. That is how one rank tells another of it."""
+    """Return the error that ends a run with `status`."""
     kinds: dict[int, type[Fatal]] = {Exit.BAD_INPUT: InputError, Exit.STOPPED: Stopped}
     return kinds.get(status, Fatal)(message)
+
+
+def outcome_of(action: Callable[[], object]) -> dict[str, Any]:
+    """Return the result of `action`, or its `Fatal` error, in a form that can go to other ranks."""
+    try:
+        return {"value": action()}
+    except Fatal as error:
+        return {"error": str(error), "status": error.status}
+
+
+def value_of(outcome: dict[str, Any]) -> Any:
+    """Return the result in an `outcome_of`, or raise its error."""
+    if "error" in outcome:
+        raise error_with(outcome["status"], outcome["error"])
+    return outcome["value"]

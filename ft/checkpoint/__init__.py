@@ -16,6 +16,7 @@ Saving
     retention       Deletes the checkpoints that are no longer needed.
     interval        Chooses how often to save, when the interval is `auto`.
 Restoring
+    catalog         Which checkpoints there are, and the order in which to try them.
     restore         Finds the newest step that is complete in some tier, and loads it.
     reshard         Sends each rank its rows, when the number of ranks may have changed.
     rollback_target Chooses the step that a rollback goes back to.

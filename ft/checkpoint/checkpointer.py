@@ -262,6 +262,16 @@ class Checkpointer:
         self._wait_for_saves()
         self._close(free_ram=False)
 
+    def discard_after(self, step: int) -> None:
+        """Delete all snapshots, and the checkpoints after `step`, as far as storage allows.
+
+        This is for a corrupt state, if the decision that would invalidate them cannot be written.
+        """
+        self._wait_for_saves()
+        if self._group.leads_node:
+            self._slots.memory.remove()
+        lead_slowly(self._group, lambda: self._writer.delete_after(step))
+
     def digest_together(self, step: int) -> str:
         """Return a stored step's digest, which is the same for any number of ranks."""
         return digest_together(self._writer.storage, step, self._group)

@@ -1,14 +1,8 @@
 """Finding the newest checkpoint that is complete in some tier, and loading it.
 
-The search has two parts:
-
-1. Look in the RAM of every node for the newest snapshot that has all of its shards. Each shard may
-   come from the node that made it, or from its replica on a peer.
-2. Try the later checkpoints in storage, newest first, unless the events show that it has none.
-
-All ranks must choose the same step. So they share every listing and every read error, and when a
-file is damaged they all fall back together. Storage that cannot be reached is not damaged: it stops
-the run, since the checkpoint that we would pass over may be whole.
+Rank 0 chooses from the `catalog`, and tells the others one candidate at a time. All ranks share
+every read error, so when a file is damaged they all fall back together. Storage that cannot be
+reached is not damaged: it stops the run, since the checkpoint that we would pass over may be whole.
 
 Each shard is read and verified by one rank, its *holder*. The holder keeps the bytes until they are
 loaded, so what is loaded is exactly what passed the checksum.
@@ -19,16 +13,16 @@ import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ft.base.checksums import checksum
 from ft.base.errors import Fatal, InputError
-from ft.checkpoint import reshard
+from ft.checkpoint import catalog, reshard
+from ft.checkpoint.catalog import Candidate, Copy, SlotLine
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, Manifest, SnapshotManifest
 from ft.checkpoint.format.shards import Buffer
 from ft.checkpoint.format.state import Parts, State
-from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.memory import Memory, is_replica
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import gather_slowly, lead_slowly
@@ -97,12 +91,9 @@ def find_checkpoint(
         group: The ranks.
         at_most: Ignore the checkpoints of later steps than this.
     """
-    search = _Search(config, generation, group, at_most)
-    found = Checkpoint()
-    if config.memory_every:
-        found = search.newest_in_ram() or found
-    found = search.newest_in_storage(after=found.step) or found
-
+    search = Search(config, generation, group)
+    snapshots = search.snapshots() if config.memory_every else []
+    found = search.first_whole(snapshots, at_most) or Checkpoint()
     if search.problems and not found.step and not config.start_over:
         raise Fatal(
             f"no checkpoint is usable: {'; '.join(search.problems)}. "
@@ -131,92 +122,89 @@ def _was_trained(run: RunDir, step: int) -> bool:
     return not logged or step in logged
 
 
-class _Copy(NamedTuple):
-    """One copy of one shard, in some node's RAM."""
-
-    node: int
-    slot: str
-    manifest: SnapshotManifest
-
-
-_RamSnapshot = list[list[_Copy]]  # for each shard of a snapshot, the copies that exist
-
-
-class _Stored(NamedTuple):
-    """A checkpoint in storage, in a form that can be sent to other ranks as JSON."""
-
-    step: int
-    manifest_json: str = ""
-    problem: str = ""  # set if there is no readable manifest
-
-
-class _Search:
+class Search:
     """One search through the tiers. `problems` and `damaged_steps` are the same on every rank."""
 
-    def __init__(
-        self, config: CheckpointConfig, generation: Generation, group: Group, at_most: float
-    ) -> None:
+    def __init__(self, config: CheckpointConfig, generation: Generation, group: Group) -> None:
+        self._config = config
         self._generation = generation
         self._group = group
-        self._at_most = at_most
         self._memory = Memory(config, generation.run)
         self._storage = Storage.of(config, generation.run)
-        self._has_own_storage = bool(config.dir)
+        self.stored: list[Candidate] | None = None  # on rank 0, once it has listed storage
         self.problems: list[str] = []
         self.damaged_steps: set[int] = set()
 
-    def newest_in_ram(self) -> Checkpoint | None:
-        """Read the newest snapshot that has a good copy of every shard."""
-        snapshots = self._list_ram()
-        for step, generation in sorted(snapshots, reverse=True):
-            snapshot = snapshots[step, generation]
-            has_every_shard = all(snapshot)
-            if step <= self._at_most and has_every_shard:
-                found = self._open_snapshot(snapshot)
-                if found:
-                    return found
+    def snapshots(self) -> list[Candidate]:
+        """Return the valid snapshots in the RAM of all nodes."""
+
+        def list_ours() -> tuple[list[SlotLine], list[str]]:
+            # A rank sees only its own node's RAM. One rank on each node lists it.
+            is_listing = self._group.leads_node
+            return catalog.list_node(self._memory, self._generation) if is_listing else ([], [])
+
+        lines = []
+        listings = gather_slowly(self._group, list_ours)
+        for node, (own_lines, problems) in zip(self._group.nodes, listings, strict=True):
+            lines += [(node, SlotLine(*line)) for line in own_lines]
+            self.problems += problems
+        return catalog.snapshots_in(lines)
+
+    def first_whole(self, snapshots: list[Candidate], at_most: float) -> Checkpoint | None:
+        """Read the newest whole checkpoint up to step `at_most`, of these or from storage."""
+        untried = catalog.choose(snapshots, at_most)
+
+        def take_next() -> tuple[Candidate, str | None] | None:
+            last_stored = self._generation.run.progress().stored_step
+            if self.stored is None and catalog.needs_storage(untried, last_stored):
+                is_outside = bool(self._config.dir)
+                self.stored = catalog.list_storage(self._storage, self._generation, is_outside)
+                untried[:] = catalog.choose([*untried, *self.stored], at_most)
+            return self._with_manifest(untried.pop(0)) if untried else None
+
+        # Only rank 0 lists storage, since ranks that each did could see different files.
+        while chosen := lead_slowly(self._group, take_next):
+            candidate, manifest_json = Candidate(*chosen[0]), chosen[1]
+            if found := self._open(candidate, manifest_json):
+                return found
         return None
 
-    def _list_ram(self) -> dict[tuple[int, int], _RamSnapshot]:
-        """Return the valid snapshots in the RAM of all nodes, by step and generation."""
-        # A rank sees only its own node's RAM. One rank on each node lists it, and tells all.
-        ours = self._memory.manifests() if self._group.leads_node else ({}, [])
-        listings = self._group.gather(ours)
+    def _with_manifest(self, candidate: Candidate) -> tuple[Candidate, str | None]:
+        if candidate.copies or candidate.problem:
+            return candidate, None
+        try:
+            return candidate, self._storage.manifest(candidate.step).to_json()
+        except Damaged as error:
+            return candidate._replace(problem=str(error)), None
 
-        snapshots: dict[tuple[int, int], _RamSnapshot] = {}
-        for node, (manifests, problems) in zip(self._group.nodes, listings, strict=True):
-            self.problems += problems
-            for slot, text in manifests.items():
-                manifest = SnapshotManifest.from_json(text)
-                if not self._is_valid(manifest, slot):
-                    continue
-                key = (manifest.step, manifest.generation)
-                if key not in snapshots:
-                    snapshots[key] = [[] for _ in range(manifest.world_size)]
-                snapshots[key][manifest.rank].append(_Copy(node, slot, manifest))
-        return snapshots
+    def _open(self, candidate: Candidate, manifest_json: str | None) -> Checkpoint | None:
+        if candidate.copies:
+            return self._open_snapshot([[Copy(*copy) for copy in own] for own in candidate.copies])
+        found = None
+        if manifest_json:
+            manifest = Manifest.from_json(manifest_json)
+            found = open_stored(manifest, self._storage, self._group, self.problems)
+        elif candidate.problem:
+            self.problems.append(candidate.problem)
+        if not found:
+            self.damaged_steps.add(candidate.step)
+        return found
 
-    def _is_valid(self, manifest: SnapshotManifest, slot: str) -> bool:
-        if not self._generation.descends_from(manifest.generation, manifest.token):
-            return False  # a copy of this run folder made it
-        decisions = self._generation.history
-        where = self._memory.path / slot
-        return decisions.is_valid_checkpoint(manifest.step, manifest.decisions, where)
-
-    def _open_snapshot(self, snapshot: _RamSnapshot) -> Checkpoint | None:
+    def _open_snapshot(self, untried: list[list[Copy]]) -> Checkpoint | None:
         """Read each shard on the node that made it, and try its replica only if that fails."""
-        found = Checkpoint(
-            manifest=snapshot[0][0].manifest,
-            source="memory",
-            holders=[0] * len(snapshot),
-            slots={copy.slot for copies in snapshot for copy in copies},
-        )
+        slots = {copy.slot for copies in untried for copy in copies}
+        found = Checkpoint(source="memory", holders=[0] * len(untried), slots=slots)
         ranks_by_node = collections.defaultdict(list)
         for rank, node in enumerate(self._group.nodes):
             ranks_by_node[node].append(rank)
 
-        untried = [sorted(copies, key=lambda copy: is_replica(copy.slot)) for copies in snapshot]
-        missing = list(range(len(snapshot)))
+        manifests = {}  # of the shards that this rank has read
+
+        def read(shard: int, slot: str) -> Buffer:
+            manifests[shard], content = self._memory.read(slot)
+            return content
+
+        missing = list(range(len(untried)))
         while missing:
             if any(not untried[shard] for shard in missing):
                 return None
@@ -227,61 +215,15 @@ class _Search:
                 # the shard that it made, and nothing has to be sent.
                 ranks = ranks_by_node[copy.node]
                 found.holders[shard] = ranks[(shard - ranks[0]) % len(ranks)]
-                readers[shard] = functools.partial(self._memory.read, copy.slot, copy.manifest)
+                readers[shard] = functools.partial(read, shard, copy.slot)
                 if is_replica(copy.slot):
                     found.source = "peer"
             missing = _read_shards(found, readers, self._group, self.problems)
+
+        # All ranks take the values that the first shard's rank has saved.
+        ours = manifests[0].to_json() if self._group.rank == found.holders[0] else None
+        found.manifest = SnapshotManifest.from_json(self._group.broadcast(ours, found.holders[0]))
         return found
-
-    def newest_in_storage(self, after: int) -> Checkpoint | None:
-        """Read the newest undamaged checkpoint in storage whose step is later than `after`."""
-        # Rank 0 lists for all, since ranks that each listed storage could see different files.
-        listing = lead_slowly(self._group, lambda: self._list_storage(after))
-        for step, manifest_json, problem in listing:
-            if step > self._at_most:
-                continue
-            if problem:
-                self.problems.append(problem)
-            else:
-                manifest = Manifest.from_json(manifest_json)
-                found = open_stored(manifest, self._storage, self._group, self.problems)
-                if found:
-                    return found
-            self.damaged_steps.add(step)
-        return None
-
-    def _list_storage(self, after: int) -> list[_Stored]:
-        """Return the valid or damaged checkpoints that are later than `after`, newest first."""
-        run = self._generation.run
-        storage = self._storage
-        last_saved = max((event["step"] for event in run.key_disk_saves()), default=0)
-        if after and after >= last_saved and not run.has_lost_events():
-            # RAM has a step that is at least as new, so leave storage alone. It may be slow or
-            # down, or overloaded by all the other jobs that the same outage restarted.
-            return []
-
-        try:
-            entries = storage.survey(run, self._generation.history)
-            if last_saved and not entries and not any(e.manifest for e in storage.entries()):
-                if self._has_own_storage:
-                    storage.check_identity(run.environment()["run_id"])
-                # The checkpoints were deleted, or `checkpoint.dir` now points somewhere else.
-                last_used = Storage.last_used_by(run).root
-                problem = f"{storage.root} has none, but step {last_saved} was saved in {last_used}"
-                return [_Stored(last_saved, problem=problem)]
-        except Unreachable:
-            raise
-        except OSError as error:
-            if not last_saved:
-                return []
-            return [_Stored(last_saved, problem=f"cannot list {storage.root}: {error}")]
-
-        listing = []
-        for entry in entries:
-            if entry.step > after:
-                manifest_json = entry.manifest.to_json() if entry.manifest else ""
-                listing.append(_Stored(entry.step, manifest_json, entry.problem or ""))
-        return listing
 
 
 def open_stored(

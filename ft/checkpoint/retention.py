@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.tiers.storage import Storage
-from ft.records.decisions import DecisionLog
+from ft.records.history import History
 
 
 def steps_to_keep(steps: Sequence[int], keep: int, rewind: int) -> set[int]:
@@ -31,7 +31,7 @@ class Retention:
         self,
         config: CheckpointConfig,
         storage: Storage,
-        decisions: DecisionLog,
+        decisions: History,
         damaged_steps: Collection[int],
         trusted_step: Callable[[], int | None],
     ) -> None:

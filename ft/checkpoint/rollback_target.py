@@ -7,11 +7,7 @@ decided, and the next launch comes to the same point again.
 
 from ft.base.errors import Fatal
 from ft.checkpoint.config import CheckpointConfig
-from ft.checkpoint.format.manifest import Manifest
-from ft.checkpoint.restore import open_stored
-from ft.checkpoint.tiers.backends import Unreachable
-from ft.checkpoint.tiers.storage import Storage
-from ft.checkpoint.waiting import lead_slowly
+from ft.checkpoint.restore import Search
 from ft.parallel.group import Group
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
@@ -24,34 +20,24 @@ def rollback_target(
 
     Raises Fatal if only later checkpoints are whole. They may hold what the rollback is to undo.
     """
-    storage = Storage.of(config, generation.run)
     wanted = group.lead(lambda: _not_before_the_branch(generation.run, wanted))
-
-    def list_storage() -> tuple[list[str], bool]:
-        try:
-            entries = storage.survey(generation.run, generation.history)
-        except Unreachable:
-            raise
-        except OSError:
-            return [], False  # the restore will report this, if it needs storage
-        steps = [entry.step for entry in entries] + _saved_steps(generation.run)
-        manifests = [entry.manifest.to_json() for entry in entries if entry.manifest]
-        return manifests, any(step <= wanted for step in steps)
-
-    texts, had_one_old_enough = lead_slowly(group, list_storage)
-    if not had_one_old_enough:
-        return wanted  # the run is young, so it starts again from step 0
-
-    newest_first = [Manifest.from_json(text) for text in texts]
-    old_enough = [manifest for manifest in newest_first if manifest.step <= wanted]
-    if config.start_over or any(open_stored(old, storage, group, []) for old in old_enough):
+    search = Search(config, generation, group)
+    if config.start_over or search.first_whole([], at_most=wanted):
         return wanted
-    if later := [manifest.step for manifest in newest_first if manifest.step > wanted]:
-        raise Fatal(
-            f"the run must go back to step {wanted}, but no checkpoint up to that step is whole; "
-            f"the oldest after it is step {min(later)}. Restore one from a backup, or add "
-            "checkpoint.start_over=true. After a loss spike, a lower spike.rewind may also do"
-        )
+
+    def refuse_if_one_is_lost() -> None:
+        """A young run has none that is old enough, and starts again from step 0."""
+        stored = search.stored or []
+        oldest = min(search.damaged_steps, default=generation.run.progress().oldest_step)
+        later = [each.step for each in stored if each.step > wanted and not each.problem]
+        if later and 0 < oldest <= wanted:
+            raise Fatal(
+                f"the run must go back to step {wanted}, but no checkpoint up to that step is "
+                f"whole; the oldest after it is step {min(later)}. Restore one from a backup, or "
+                "add checkpoint.start_over=true. After a loss spike, a lower spike.rewind may do"
+            )
+
+    group.lead(refuse_if_one_is_lost)
     return wanted
 
 
@@ -65,14 +51,3 @@ def _not_before_the_branch(run: RunDir, wanted: int) -> int:
         "If it skips data, its bits will differ from its parent's"
     )
     return first_step
-
-
-def _saved_steps(run: RunDir) -> list[int]:
-    """The steps that reached storage and were not undone since, going by the events."""
-    steps: list[int] = []
-    for row in run.key_events("checkpoint", "decision"):
-        if row["event"] == "decision":
-            steps = [step for step in steps if step < row["step"]]
-        elif row["tier"] == "disk":
-            steps.append(row["step"])
-    return steps

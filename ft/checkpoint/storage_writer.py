@@ -60,6 +60,9 @@ class StorageWriter:
         self._commit_job: Future[str | None] | None = None  # the newest; only rank 0 has one
         self.last_step = 0  # the last step that was passed to `commit`, which may have failed
         self.met_outage = False  # whether this rank's last save failed because storage was away
+        self._is_noted = False  # whether the run's progress names this storage
+        if group.rank == 0:
+            self._is_noted = Storage.last_used_by(self._run).root == self.storage.root
         self._may_have_left_uploads = True  # an earlier generation may have been killed in a save
 
     def write_shard(self, snapshot: Snapshot) -> str | None:
@@ -141,6 +144,12 @@ class StorageWriter:
         except (Damaged, Unreachable):
             return False  # the save that follows reports an outage
 
+    def delete_after(self, step: int) -> None:
+        with contextlib.suppress(OSError):
+            for entry in self.storage.entries():
+                if entry.step > step:
+                    self.storage.delete(entry, self._generation.number)
+
     # The rest runs on rank 0, on the disk tier's thread.
 
     def _commit(
@@ -149,7 +158,7 @@ class StorageWriter:
         with heartbeat.background("save"):
             self._generation.check()
             if not problem:
-                problem = self._write_manifest(manifest)
+                problem = self._write_manifest(manifest) or self._note_commit(manifest.step)
             if problem:
                 self._may_have_left_uploads = True
                 self._delete_uncommitted_shards(manifest)
@@ -171,6 +180,18 @@ class StorageWriter:
         except (OSError, Damaged) as error:
             self.met_outage = isinstance(error, OSError) and is_outage(error)
             return f"{self.storage.where(manifest.step)}: {error}"
+        return None
+
+    def _note_commit(self, step: int) -> str | None:
+        """Record the commit in the run folder. Returns a problem if nobody could find it."""
+        storage = self.storage.root if self._config.dir else None
+        try:
+            self._generation.note(lambda progress: progress.note_commit(step, storage))
+            self._is_noted = True
+        except OSError as error:
+            if not self._is_noted:
+                self.met_outage = True
+                return f"cannot record it in {self._run.path}: {error}"
         return None
 
     def _delete_uncommitted_shards(self, manifest: Manifest) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from ft.base.errors import Fatal, error_with
+from ft.base.errors import outcome_of, value_of
 from ft.parallel.group import Group
 from ft.watchdog import heartbeat
 
@@ -40,25 +40,18 @@ def gather_slowly(group: Group, work: Callable[[], T]) -> list[T]:
     `work` runs on a thread, and must use no collective. It calls `heartbeat.tick` as it goes on,
     as `Storage` does. A `Fatal` error on one rank is raised on all.
     """
-
-    def work_or_error() -> dict[str, Any]:
-        try:
-            return {"value": work()}
-        except Fatal as error:
-            return {"error": str(error), "status": error.status}
-
-    thread = ThreadPoolExecutor(1, "checkpoint-read")
-    job = thread.submit(work_or_error)
-    thread.shutdown(wait=False)
-    wait_for_all(group, job)
-    outcomes = group.gather(job.result())
-    for outcome in outcomes:
-        if "error" in outcome:
-            raise error_with(outcome["status"], outcome["error"])
-    return [outcome["value"] for outcome in outcomes]
+    outcomes = group.gather(_outcome_of(group, work))
+    return [value_of(outcome) for outcome in outcomes]
 
 
 def lead_slowly(group: Group, work: Callable[[], T]) -> T:
     """Like `group.lead(work)`, for work that may take long. See `gather_slowly`."""
-    results: list[Any] = gather_slowly(group, work if group.rank == 0 else lambda: None)
-    return results[0]
+    return value_of(group.broadcast(_outcome_of(group, work if group.rank == 0 else lambda: None)))
+
+
+def _outcome_of(group: Group, work: Callable[[], object]) -> dict[str, Any]:
+    thread = ThreadPoolExecutor(1, "checkpoint-read")
+    job = thread.submit(outcome_of, work)
+    thread.shutdown(wait=False)
+    wait_for_all(group, job)
+    return job.result()

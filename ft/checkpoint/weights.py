@@ -18,7 +18,7 @@ from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import lead_slowly
 from ft.parallel.group import Group
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 from ft.records.run_dir import RunDir
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Weights:
         """Find the weights that a run stored at `step`, or by default its newest."""
         storage = Storage.last_used_by(run)
         try:
-            entries = storage.survey(run, DecisionLog.read(run))
+            entries = storage.survey(run, read_history(run))
         except Unreachable:
             raise
         except OSError as error:
@@ -81,11 +81,11 @@ class Weights:
         step was asked for, the read then begins again.
         """
         for _ in range(_TRIES_BESIDE_TRAINING):
-            last_save = run.last_disk_save()
+            progress = run.progress()
             try:
                 return read(cls.of(run, step))
             except InputError:
-                if step is not None or run.last_disk_save() == last_save:
+                if step is not None or run.progress() == progress:
                     raise
         raise InputError(
             f"{run.path} deletes its checkpoints faster than they can be read. "

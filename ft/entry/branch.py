@@ -21,8 +21,10 @@ from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.weights import Weights
 from ft.records import backlog, jsonl
-from ft.records.decisions import INHERITED, DecisionLog
+from ft.records.claims import Progress
+from ft.records.decisions import read_history
 from ft.records.generations import Generation
+from ft.records.history import INHERITED, History
 from ft.records.place import Place
 from ft.records.run_dir import RunDir
 from ft.session import provenance
@@ -98,16 +100,18 @@ def _fill(
     files = _copy_shards(manifest, Storage(weights.root), storage) if weights and manifest else []
 
     metrics = parent.steps()
-    decisions = DecisionLog.read(parent)
+    decisions = read_history(parent)
     if manifest and not decisions.is_valid_checkpoint(step, manifest.decisions, parent.path):
         raise InputError(f"{parent.path} has just gone back to before step {step}; try again")
-    _write_decisions(branch, decisions, step)
+    generation = _write_decisions(branch, decisions, step)
+    generation.note(Progress.note_step)
     rows = (row | {"generation": INHERITED} for number, row in metrics.items() if number <= step)
     lines = [json.dumps(row) + "\n" for row in rows]
     durable.write(branch.metrics_file, "".join(lines).encode())
     branch.log_event("branch", step=step, parent=str(parent.path.resolve()))
     if manifest:
         storage.commit(_as_the_branchs(manifest, files, branch))
+        generation.note(lambda progress: progress.note_commit(step, storage_dir))
         where = {"dir": storage_dir} if storage_dir else {}
         branch.log_event(
             "checkpoint", step=step, tier="disk", milestone=manifest.milestone, **where
@@ -135,7 +139,7 @@ def _write_identity(
 
     environment = dict(parent.environment())
     origin = {"run_id": environment["run_id"], "folder": str(parent.path.resolve())} | origin
-    for name in "run_id", "config_sha256", "format", "checksum":
+    for name in "run_id", "config_sha256", "first_generation":
         environment.pop(name, None)
     environment["folder"] = str(final.path.resolve())
     environment["stack"] = provenance.last_launchs_stack(parent)
@@ -157,7 +161,7 @@ def _write_identity(
         checksums.write(branch.sources_file, credentials.hide(sources))
 
 
-def _write_decisions(branch: RunDir, decisions: DecisionLog, step: int) -> None:
+def _write_decisions(branch: RunDir, decisions: History, step: int) -> Generation:
     """Copy all decisions. With the later ones, an unchanged branch ends as its parent does."""
     generation = Generation.claim(branch)
     for row in decisions.decisions:
@@ -165,6 +169,7 @@ def _write_decisions(branch: RunDir, decisions: DecisionLog, step: int) -> None:
     if triage := decisions.open_triage():  # only the parent can finish that
         first_step = max(triage["step"], step + 1)
         generation.record(kind="discard", step=first_step, spike=triage["spike"])
+    return generation
 
 
 def _copy_shards(manifest: Manifest, source: Storage, target: Storage) -> list[ShardFile]:
@@ -182,6 +187,6 @@ def _as_the_branchs(manifest: Manifest, files: list[ShardFile], branch: RunDir) 
         manifest,
         run_id=branch.environment()["run_id"],
         generation=INHERITED,
-        decisions=DecisionLog.read(branch).in_force(manifest.step),
+        decisions=read_history(branch).in_force(manifest.step),
         files=files,
     )

@@ -239,8 +239,7 @@ def _launch_workers(spec: RunSpec, run: RunDir, deadline: float) -> Exit:
     )
     # Ranks free their own node's RAM, but this node may not have been in the last group.
     with contextlib.suppress(OSError, InputError):  # the run folder may be out of reach by now
-        last_save = run.last_disk_save()
-        newest_step_is_stored = last_save is not None and last_save["step"] == run.saved_step()
+        newest_step_is_stored = 0 < run.saved_step() == run.progress().stored_step
         if status == Exit.FINISHED or newest_step_is_stored:
             Memory(spec.checkpoint, run).remove()
     return status
@@ -255,8 +254,8 @@ def _work_under_torchrun(spec: RunSpec, run: RunDir, rank: int, deadline: float)
 
 
 def _tidy_finished_run(spec: RunSpec, run: RunDir) -> None:
-    finish = run.key_events("finish")[-1]
-    print(f"{run.path} already finished at step {finish['step']}, digest {finish.get('digest')}")
+    progress = run.progress()
+    print(f"{run.path} already finished at step {progress.finished_step}, digest {progress.digest}")
     Memory(spec.checkpoint, run).remove()  # this node may have been down when the run ended
     wandb_mirror.catch_up(spec.wandb, run)
 

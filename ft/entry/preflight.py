@@ -8,12 +8,11 @@ import psutil
 
 from ft.base.errors import InputError
 from ft.checkpoint import ownership
-from ft.checkpoint.format.manifest import SnapshotManifest
 from ft.checkpoint.tiers.memory import Memory
 from ft.checkpoint.tiers.storage import Storage
 from ft.entry.run_spec import RunSpec
-from ft.records import claims, file_system
-from ft.records.decisions import DecisionLog
+from ft.records import file_system
+from ft.records.decisions import check_old_claims, read_history
 from ft.records.run_dir import RunDir
 from ft.session import provenance
 
@@ -28,7 +27,6 @@ def record_launch(spec: RunSpec, run: RunDir, world_size: int) -> None:
         _check_records(spec, storage, run)
         if storage.root != Storage.last_used_by(run).root:
             _check_new_storage(spec, storage, run)
-        provenance.warn_if_changed(run, spec.device_type)
     else:
         _check_first_launch(spec, storage, run, world_size)
         environment = provenance.describe(spec.device_type) | {"folder": str(run.path.resolve())}
@@ -36,6 +34,7 @@ def record_launch(spec: RunSpec, run: RunDir, world_size: int) -> None:
     if spec.checkpoint.dir:
         may_be_lost = spec.checkpoint.start_over or not run.has_begun()
         ownership.take(storage, run, may_be_lost=may_be_lost)
+    provenance.record(run, spec.device_type)
     for warning in spec.warnings(run, world_size):
         run.warn(warning)
     spec.record_launch(run)
@@ -49,21 +48,20 @@ def _check_file_system(root: Path) -> None:
 
 def _check_records(spec: RunSpec, storage: Storage, run: RunDir) -> None:
     """Refuse damaged claims and decisions now, before any worker can write to the run."""
-    decisions = DecisionLog.read(run)
-    newest = claims.latest(run)
-    if not newest or claims.read(run, newest).copies is not None:
+    decisions = read_history(run)
+    newest = run.claims.latest()
+    if not newest or run.claims.read(newest).copies is not None:
         return
     # Claims of format 1 have no checksums and no copies of the decisions. The next claim will copy
     # the decisions as they are, so first compare them with those that the checkpoints list.
     with contextlib.suppress(OSError):  # storage may be down, and the run may not need it
         storage.survey(run, decisions)
     memory = Memory(spec.checkpoint, run)
-    tokens = [claim.token for claim in claims.read_all(run)]
+    tokens = [claim.token for claim in run.claims.read_all()]
     manifests, _ = memory.manifests()
-    for slot, text in manifests.items():
-        snapshot = SnapshotManifest.from_json(text)
+    for slot, snapshot in manifests.items():
         if snapshot.token in tokens:  # otherwise a copy of this run folder made it
-            decisions.check_ignored_rows(run, snapshot.decisions, memory.path / slot)
+            check_old_claims(run, decisions, snapshot.decisions, memory.path / slot)
             decisions.is_valid_checkpoint(snapshot.step, snapshot.decisions, memory.path / slot)
 
 
@@ -81,12 +79,12 @@ def _check_first_launch(spec: RunSpec, storage: Storage, run: RunDir, world_size
 
 def _check_new_storage(spec: RunSpec, storage: Storage, run: RunDir) -> None:
     """Refuse a new `checkpoint.dir` that leaves nothing to resume from, before it is recorded."""
-    has_checkpoints = storage.survey(run, DecisionLog.read(run))  # this refuses another run's
+    has_checkpoints = storage.survey(run, read_history(run))  # this refuses another run's
     has_snapshots = Memory(spec.checkpoint, run).slots()
-    last_save = run.last_disk_save()
-    if last_save and not (has_checkpoints or has_snapshots or spec.checkpoint.start_over):
+    last_step = run.progress().stored_step
+    if last_step and not (has_checkpoints or has_snapshots or spec.checkpoint.start_over):
         raise InputError(
-            f"{storage.root} has no checkpoint, and step {last_save['step']} was saved in "
+            f"{storage.root} has no checkpoint, and step {last_step} was saved in "
             f"{Storage.last_used_by(run).root}. Copy that, or put checkpoint.dir back. To go on "
             "without those checkpoints, add checkpoint.start_over=true"
         )

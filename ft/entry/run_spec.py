@@ -12,7 +12,7 @@ from typing import Any
 from ft.base.errors import Exit, InputError
 from ft.base.faults import Fault
 from ft.entry import config_checks
-from ft.records.decisions import Settings
+from ft.records.history import Settings
 from ft.records.run_dir import RunDir
 from ft.records.settings import flatten
 from ft.session import provenance

@@ -13,7 +13,8 @@ sum of the gradients or in the update, because those are computed only once.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -41,6 +42,7 @@ from ft.watchdog import heartbeat
 # The limits on how many audits may fail at one place, before the audit gives up.
 _FEWEST_TRIES = 3
 _MOST_TRIES = 10
+_RETRY_S = 0.25
 
 
 class AuditFailed(Exception):
@@ -54,6 +56,8 @@ class Audit:
         config: How often to audit.
         checkpoints: Where the checkpoints are that a failed audit goes back to.
         max_node_failures: How often a node may fail before a spare replaces it.
+        patience_s: How long to wait for a run folder that cannot be written.
+        discard_after: Deletes the checkpoints after a step, in every tier.
         parts: The training state.
         gradients: What computes the gradients.
         generation: Holds the run's history.
@@ -68,6 +72,8 @@ class Audit:
         config: AuditConfig,
         checkpoints: CheckpointConfig,
         max_node_failures: int,
+        patience_s: float,
+        discard_after: Callable[[int], None],
         parts: Parts,
         gradients: Gradients,
         generation: Generation,
@@ -78,6 +84,8 @@ class Audit:
     ) -> None:
         self._config = config
         self._checkpoints = checkpoints
+        self._patience_s = patience_s
+        self._discard_after = discard_after
         self._parts = parts
         self._gradients = gradients
         self._stacks = stacks
@@ -233,12 +241,13 @@ class Audit:
             culprit = f"local rank {local_rank} on {named['node']}"
         heartbeat.current.miscalculated = mismatch.culprit == group.rank
         record = AuditRecord(self.trusted_step, step, culprit, len(self._failures()))
-
-        def write_finding() -> None:
-            self._save(record)
-            self._run.log_event("corruption", step=step, cause=mismatch.cause, **named)
-
-        group.lead(write_finding)
+        if not group.lead(lambda: self._try_to_save(record)):
+            # These workers may die before the folder is back, and the finding with them.
+            self._discard_after(self.trusted_step)
+            self._save_patiently(record)
+        group.lead(
+            lambda: self._run.log_event("corruption", step=step, cause=mismatch.cause, **named)
+        )
         self._faults.reach("audit", step)
         self._decide_to_go_back(step, culprit, mismatch.cause)
 
@@ -251,7 +260,13 @@ class Audit:
         gives_up = len(culprits) >= self._max_failures
         back_to = rollback_target(self._checkpoints, self._generation, group, self.trusted_step)
         self._generation.decide(
-            group, kind="audit", step=back_to + 1, failed=step, culprit=culprit, gave_up=gives_up
+            group,
+            kind="audit",
+            step=back_to + 1,
+            failed=step,
+            culprit=culprit,
+            gave_up=gives_up,
+            corrupt=True,
         )
         if gives_up:
             problem = _describe_failures(culprits, cause)
@@ -269,7 +284,7 @@ class Audit:
         assert record
         if record.unfinished < _FEWEST_TRIES:
             record.unfinished += 1
-            self._group.lead(lambda: self._save(record))
+            self._save_patiently(record)
             return
         self._generation.decide(
             self._group, kind="audit", step=step, failed=step, culprit=None, gave_up=True
@@ -316,6 +331,27 @@ class Audit:
     def _save(self, record: AuditRecord) -> None:
         self._generation.check()
         record.save(self._run)
+
+    def _try_to_save(self, record: AuditRecord) -> bool:
+        try:
+            self._save(record)
+        except OSError:
+            return False
+        return True
+
+    def _save_patiently(self, record: AuditRecord) -> None:
+        """Wait for the run folder here. After a restart, a faulty rank may never show its fault."""
+        deadline = time.monotonic() + self._patience_s
+
+        def is_done() -> bool:
+            if time.monotonic() < deadline:
+                return self._try_to_save(record)
+            self._save(record)
+            return True
+
+        while not self._group.lead(is_done):
+            heartbeat.tick()
+            time.sleep(_RETRY_S)
 
 
 def _describe_failures(culprits: Sequence[str | None], cause: str) -> str:

@@ -29,8 +29,8 @@ from ft.guard.detector import HISTORY, Detector
 from ft.guard.record import SpikeRecord, fingerprint, worst_first
 from ft.parallel.group import Group
 from ft.records import jsonl
-from ft.records.decisions import DecisionLog
 from ft.records.generations import Generation
+from ft.records.history import History
 from ft.watchdog import heartbeat
 
 # The checkpoint that a triage starts from may be much older than the step that we go back to. So
@@ -42,13 +42,13 @@ _SAME_PLACE_STEPS = 2  # spikes from hardware errors count as one place if they 
 Losses = Sequence[float | None]  # of a step's micro-batches; None for one that counts no token
 
 
-def recent_rollbacks(decisions: DecisionLog, step: int) -> list[jsonl.Row]:
+def recent_rollbacks(decisions: History, step: int) -> list[jsonl.Row]:
     """Return the earlier attempts to get past a spike at `step`: `skip` decisions, newest first.
 
     Two spikes are at the same place if the later one came within `HISTORY` steps of the other.
     """
     rollbacks: list[jsonl.Row] = []
-    for row in reversed(decisions.decisions):
+    for row in reversed(decisions.in_force()):
         if row["kind"] == "settings":
             break  # the user has changed something, so the count starts again
         if row["kind"] == "skip" and "spike" in row:  # a skip that the user listed has no spike
@@ -277,7 +277,7 @@ class Guard:
             heartbeat.enter("restore")
             back_to = rollback_target(self._checkpoints, self._generation, self._group, trusted)
             discard_from = min(discard_from, back_to + 1)
-        self._end_triage("discard", discard_from, differs=step)
+        self._end_triage("discard", discard_from, differs=step, corrupt=True)
 
         # Without a limit, a model that is not deterministic would repeat this for ever.
         discards_here = [

@@ -42,7 +42,7 @@ def go_back_if_marked(config: CheckpointConfig, generation: Generation, group: G
     failed, wanted = found
     if not generation.history.open_triage():  # a triage has gone back already
         back_to = rollback_target(config, generation, group, wanted)
-        generation.decide(group, kind="not_finite", step=back_to + 1, failed=failed)
+        generation.decide(group, kind="not_finite", step=back_to + 1, failed=failed, corrupt=True)
     if group.rank == 0:
         for marker in _markers(run):
             marker.unlink()

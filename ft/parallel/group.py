@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import DeviceMesh
 
-from ft.base.errors import Fatal, error_with
+from ft.base.errors import outcome_of, value_of
 from ft.parallel import device, foreach, shared_memory
 from ft.parallel.shared_memory import SharedMemoryTransport
 
@@ -129,21 +129,21 @@ class Group:
         padded = torch.frombuffer(bytearray(encoded.ljust(int(longest))), dtype=torch.uint8)
         return [json.loads(part.tobytes()) for part in self._all_gather(padded).numpy()]
 
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        """Give every rank the value of the rank `source`. It must be fit for JSON."""
+        encoded = bytearray(json.dumps(value).encode())
+        length = torch.tensor([len(encoded)])
+        dist.broadcast(length, src=source)
+        encoded = encoded.ljust(int(length))
+        dist.broadcast(torch.frombuffer(encoded, dtype=torch.uint8), src=source)
+        return json.loads(encoded)
+
     def lead(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone, and give every rank its result or its `Fatal` error.
 
         Use it to read a shared folder. Ranks that read it for themselves could see different files.
         """
-        outcome: dict[str, Any] = {}
-        if self.rank == 0:
-            try:
-                outcome = {"value": action()}
-            except Fatal as error:
-                outcome = {"error": str(error), "status": error.status}
-        outcome = _broadcast(outcome)
-        if "error" in outcome:
-            raise error_with(outcome["status"], outcome["error"])
-        return outcome["value"]
+        return value_of(self.broadcast(outcome_of(action) if self.rank == 0 else None))
 
     def share(self, count: int, rank: int | None = None) -> list[int]:
         """This rank's, or `rank`'s, share of `count` items. In round r it is `r * size + rank`.
@@ -250,13 +250,3 @@ def _make_mesh(device_type: str, replicas: int) -> DeviceMesh:
     # init_device_mesh would give its groups a timeout, which could fire before the watchdog does.
     groups = [dist.new_subgroups_by_enumeration(g.tolist(), TIMEOUT)[0] for g in (grid.T, grid)]
     return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("replica", "shard"))
-
-
-def _broadcast(value: Any) -> Any:
-    """Give every rank the value of rank 0."""
-    encoded = bytearray(json.dumps(value).encode())
-    length = torch.tensor([len(encoded)])
-    dist.broadcast(length, src=0)
-    encoded = encoded.ljust(int(length))
-    dist.broadcast(torch.frombuffer(encoded, dtype=torch.uint8), src=0)
-    return json.loads(encoded)

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from ft.base.errors import InputError
 from ft.checkpoint.interval import TIERS
 from ft.records.run_dir import RunDir
-from ft.report.history import has_number
 from ft.report.ledger import Ledger, Use
+from ft.report.run_events import has_number
 
 BYTES_PER_PARAMETER = 12  # the weight and Adam's two moments, in fp32
 

@@ -5,9 +5,12 @@ run_lock      The lock that keeps two jobs out of one folder.
 presence      Which launchers are alive, also where `flock` is local to a node.
 file_system   Trying what a folder must be able to do.
 landmark      Writing nothing where the run folder has gone away.
-decisions     The decision log: what changed the run, and from which step.
+history       Which settings, batch and data hold at each step. Start here.
+decisions     Reads the decision log into a history.
 generations   The fencing token that lets only the newest group of ranks write to the run.
-claims        The file that each generation leaves, which the two modules above both read.
+claims        The file that each generation leaves. The newest says how far the run has got.
+upgrade       What earlier releases did not record.
+place         Tells a run folder from its copies.
 logs          Leaving the damaged rows out of the metrics and the events.
 key_events    The few events that a restart needs, and the index that finds them in a long log.
 settings      The settings over time: the first config, and what the decisions changed.

@@ -14,14 +14,17 @@ import json
 import os
 import time
 import uuid
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ft.base import durable
 from ft.base.ranks import Ranks
-from ft.records import claims, jsonl
-from ft.records.decisions import DecisionLog, Settings, complete_lines, read_rows
+from ft.records import jsonl
+from ft.records.claims import Claim, Progress
+from ft.records.decisions import complete_lines, history_of, read_rows
+from ft.records.history import History, Settings, Wish
 from ft.records.run_dir import RunDir
 
 
@@ -38,12 +41,12 @@ class Generation:
 
     Args:
         run: The run's folder.
-        history: The decision log. `decide` keeps it up to date on every rank.
+        history: The run's decisions. `decide` keeps it up to date on every rank.
         tokens: The random token of each generation so far. This generation's is the last.
     """
 
     run: RunDir
-    history: DecisionLog
+    history: History
     tokens: list[str]
 
     @property
@@ -62,19 +65,19 @@ class Generation:
     @classmethod
     def claim(cls, run: RunDir) -> "Generation":
         """Claim the next generation, in this process alone. A group of ranks calls `begin`."""
-        claims.folder(run).mkdir(exist_ok=True)
-        earlier = claims.read_all(run)
+        earlier = run.claims.read_all()
         rows = read_rows(run, earlier)
         # A row has no copy if a kill came just after it was written, or if its claim has format 1.
         copied = {number for claim in earlier for number in claim.copies or {}}
         numbered = {str(number): row for number, row in enumerate(rows, start=1)}
         copies = {number: row for number, row in numbered.items() if number not in copied}
-        ours = claims.Claim(decisions=len(rows), token=uuid.uuid4().hex, copies=copies)
-        claims.create(run, len(earlier) + 1, ours)
+        progress = replace(run.progress(), finished_step=None, digest=None)
+        ours = Claim(len(rows), uuid.uuid4().hex, copies, progress)
+        run.claims.create(len(earlier) + 1, ours)
         _drop_incomplete_line(run.decisions_file)
         durable.sync(run.path)
         tokens = [claim.token for claim in (*earlier, ours)]
-        return cls(run, DecisionLog.from_rows(run, rows), tokens)
+        return cls(run, history_of(run, rows), tokens)
 
     @classmethod
     def begin(cls, run: RunDir, group: Ranks) -> "Generation":
@@ -93,44 +96,23 @@ class Generation:
         # Only rank 0 reads the folder, so that all ranks start from the same decision log.
         claimed = group.lead(claim_and_log)
         run.generation = len(claimed["tokens"])
-        return cls(run, DecisionLog(**claimed["log"]), claimed["tokens"])
+        return cls(run, History(**claimed["log"]), claimed["tokens"])
 
     def check(self) -> None:
         """Raise Superseded if a later generation has been claimed, or OSError if ours is gone."""
-        if not claims.exists(self.run, self.number):
+        if not self.run.claims.exists(self.number):
             # The folder is away. What we wrote now could land in its empty mount point.
-            ours = str(claims.path(self.run, self.number))
+            ours = str(self.run.claims.path(self.number))
             raise OSError(errno.ESTALE, "this group's claim is gone", ours)
-        if claims.exists(self.run, self.number + 1):
+        if self.run.claims.exists(self.number + 1):
             # This is not Fatal, because a restart may help: the later claim may come from an old
             # rank that froze just before it made the claim, and has now woken up.
             raise Superseded(f"another group has taken over {self.run.path}")
 
-    def change_settings(
-        self, group: Ranks, first: Settings, wanted: Settings, step: int, at_once: bool = False
-    ) -> None:
-        """Record that the `wanted` settings apply from `step` on, unless the log has them already.
-
-        Args:
-            group: The ranks.
-            first: The settings of the run's first launch.
-            wanted: The settings of this launch.
-            step: The next step to be run.
-            at_once: Matters if the log already has these settings, but from a later step. By
-                default they keep that step, so that the steps before it repeat exactly. With
-                `at_once` they move to `step`.
-        """
-        latest = self.history.settings(first)
-        if wanted == latest and (not at_once or wanted == self.history.settings(first, step)):
-            return
-        # The new row replaces any rows for later steps, so it must cover their keys too.
-        before = self.history.settings(first, step - 1)
-        changed = {
-            key: value
-            for key, value in wanted.items()
-            if value != before[key] or value != latest[key]
-        }
-        self.decide(group, kind="settings", step=step, settings=changed)
+    def grant(self, group: Ranks, first: Settings, wish: Wish, restored: int) -> None:
+        """Record the decisions that a launch's wish needs. `History.next_decision` has the rest."""
+        while decision := self.history.next_decision(first, wish, restored):
+            self.decide(group, **decision)
 
     def add_ranges(
         self, group: Ranks, kind: str, ranges: list[list[int]], step: int, position: int
@@ -172,9 +154,25 @@ class Generation:
         # Ours may not be the last line, if a superseded rank has just woken up and added one.
         line = json.dumps(jsonl.as_stored(row)).encode()
         number = complete_lines(self.run).index(line) + 1
-        claims.add_copy(self.run, self.number, number, json.loads(line))
+
+        def add_copy(claim: Claim) -> None:
+            assert claim.copies is not None and claim.progress
+            claim.copies[str(number)] = json.loads(line)
+            claim.progress.note_decision(row["step"])
+
+        self.run.claims.change(self.number, add_copy)
         self.run.log_event("decision", **decision)
         return row
+
+    def note(self, edit: Callable[[Progress], object]) -> None:
+        """Record the run's progress, as `edit` leaves it. Only rank 0 calls this."""
+
+        def edit_claim(claim: Claim) -> None:
+            assert claim.progress
+            edit(claim.progress)
+
+        self.check()
+        self.run.claims.change(self.number, edit_claim)
 
 
 def _drop_incomplete_line(log: Path) -> None:

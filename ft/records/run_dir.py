@@ -11,7 +11,8 @@ import yaml
 
 from ft.base import checksums, credentials, durable
 from ft.base.errors import LASTING, InputError
-from ft.records import backlog, jsonl, key_events, logs
+from ft.records import backlog, jsonl, key_events, logs, upgrade
+from ft.records.claims import Claims, Progress
 
 # The checksum of environment.json leaves these out. They describe the first launch, and damage to
 # them can cause a needless warning, but no other bits.
@@ -39,10 +40,11 @@ class RunDir:
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.decisions_file = self.path / "decisions.jsonl"
-        self.generations_folder = self.path / "generations"
+        self.claims = Claims(self.path / "generations")
         self.last_launch_file = self.path / "last_launch.json"
         self.sources_file = self.path / "sources.json"
         self.storage_file = self.path / "storage.txt"
+        self.stack_file = self.path / "stack.json"
         self.code_file = self.path / "code.json"
         # The run keeps its own copy: the weights are useless without it, and caches get cleared.
         self.tokenizer_file = self.path / "tokenizer.json"
@@ -51,20 +53,15 @@ class RunDir:
         self._events_logged = 0
         self._first_sizes = {log: _size(log) for log in (self.metrics_file, self.events_file)}
 
-    def has_begun(self) -> bool:
-        """Return whether any step was ever run. Until then, the config may change freely."""
-        if self.metrics_file.exists() or any(self.path.glob("checkpoints/step-*/manifest.json")):
-            return True
-        # Without its events we cannot tell what the run has saved in RAM, or in another folder.
-        return bool(self.key_events("checkpoint")) or self.has_lost_events()
+    def progress(self) -> Progress:
+        """Return how far the run has got, by its newest claim."""
+        latest = self.claims.latest()
+        recorded = self.claims.read(latest).progress if latest else None
+        return recorded or upgrade.progress_from_logs(self.path, has_claims=latest > 0)
 
-    def has_lost_events(self) -> bool:
-        """Return whether ranks have worked on this run, but the event of their start is gone."""
-        if not any(self.generations_folder.glob("*.json")):
-            return False
-        # A branch's first generation is the one that made the folder, and started no ranks.
-        rows = self.key_events("start", "branch")
-        return not any(row.get("generation") == 1 or row["event"] == "branch" for row in rows)
+    def has_begun(self) -> bool:
+        """Return whether any step was ever made. Until then, the config may change freely."""
+        return self.progress().has_begun
 
     def create(self, config: dict[str, Any], environment: dict[str, Any]) -> None:
         """Write `environment.json` and `config.yaml`, the record of the run's first launch."""
@@ -76,6 +73,8 @@ class RunDir:
             run_id = uuid.uuid4().hex
         config = credentials.hide(config)
         fields = {"run_id": run_id, "config_sha256": _sha256(config), **environment}
+        if latest := self.claims.latest():  # an earlier first launch made no step
+            fields["first_generation"] = latest + 1  # so its decisions are void
         checksums.write(self.environment_file, fields, _DESCRIPTIVE_FIELDS)
         text = _CONFIG_HEADER + yaml.safe_dump(config, sort_keys=False)
         durable.write(self.config_file, text.encode())
@@ -170,27 +169,13 @@ class RunDir:
         """Log a `warning` event, which the console shows to the user."""
         self.log_event("warning", message=message)
 
-    def disk_saves(self) -> list[jsonl.Row]:
-        """Return the events of the checkpoints that reached storage, oldest first."""
-        return [row for row in self.events("checkpoint") if row["tier"] == "disk"]
-
-    def key_disk_saves(self) -> list[jsonl.Row]:
-        """Return the saves to storage that the index keeps. They include the first and the last."""
-        return [row for row in self.key_events("checkpoint") if row["tier"] == "disk"]
-
-    def last_disk_save(self) -> jsonl.Row | None:
-        """Return the last of `disk_saves`, without reading the whole log."""
-        saves = self.key_disk_saves()
-        return saves[-1] if saves else None
-
     def was_stored(self, step: int) -> bool:
-        """Return whether the events say that a checkpoint of `step` has reached storage."""
-        known = [row["step"] for row in self.key_disk_saves()]
-        if step in known:
-            return True
-        if not known or step > known[-1]:
-            return False  # this is the usual case: a kill has cut the next save short
-        return any(row["step"] == step for row in self.disk_saves())
+        """Return whether a checkpoint of `step` is known to have reached storage."""
+        last = self.progress().stored_step
+        if step >= last:
+            return step == last  # later is the usual case: a kill has cut the next save short
+        saves = self.events("checkpoint")
+        return any(row["step"] == step and row["tier"] == "disk" for row in saves)
 
     def saved_step(self) -> int:
         """Return the latest step that a restart should find in some tier, going by the events.

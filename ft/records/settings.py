@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from ft.records.decisions import DecisionLog, Settings
+from ft.records.decisions import read_history
+from ft.records.history import Settings
 from ft.records.jsonl import Row
 from ft.records.run_dir import RunDir
 
@@ -35,7 +36,7 @@ class SettingsHistory:
         # A loop's own settings stay whole, as a decision replaces them whole.
         own = {f"settings.{name}": value for name, value in config.pop("settings", {}).items()}
         changes = []
-        for decision in DecisionLog.read(run).in_force():
+        for decision in read_history(run).in_force():
             for key, value in _settings_of(decision).items():
                 full_key = f"settings.{key}" if f"settings.{key}" in own else key
                 changes.append(Change(decision["step"], full_key, value))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ft.records import jsonl
 from ft.records.run_dir import RunDir
-from ft.report.history import FAULTS, RESTORES, History
+from ft.report.run_events import FAULTS, RESTORES, RunEvents
 from ft.report.steps import Floats, Indices
 
 
@@ -77,7 +77,7 @@ class Ledger:
         seconds: The total time of each use.
     """
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: RunEvents) -> None:
         self.history = history
         self.edges, self.uses = _Spans(history).assign_all()
         totals = np.bincount(self.uses, np.diff(self.edges), minlength=len(USES))
@@ -85,7 +85,7 @@ class Ledger:
 
     @classmethod
     def of(cls, run: RunDir) -> Self:
-        return cls(History.read(run))
+        return cls(RunEvents.read(run))
 
     @property
     def wall_s(self) -> float:
@@ -124,7 +124,7 @@ class Ledger:
 class _Spans:
     """Goes through a history, and cuts its time into the spans of a `Ledger`."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: RunEvents) -> None:
         self._history = history
         self._edges = array.array("d")
         self._uses = array.array("b")

@@ -13,8 +13,8 @@ from ft.base.errors import InputError
 from ft.records import incidents, settings
 from ft.records.run_dir import RunDir
 from ft.report import charts, summary
-from ft.report.history import RESTORES
 from ft.report.ledger import Ledger
+from ft.report.run_events import RESTORES
 from ft.report.steps import Steps
 from ft.report.timeline import Timeline
 from ft.report.units import duration

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ft.base.errors import Exit
 from ft.records import incidents, jsonl, logs
 from ft.records.jsonl import Row, has_number
 from ft.records.run_dir import RunDir
@@ -124,6 +125,10 @@ def _ending(events: list[Row], steps: list[Row]) -> Row | None:
     event = _newest(events, *_BEGINNINGS, *_ENDINGS)
     if not event or event["event"] in _BEGINNINGS or _has_stepped_since(event, steps):
         return None
+    if event["event"] == "error" and event.get("status") == Exit.BAD_INPUT:
+        earlier = _newest(events, *(name for name in _ENDINGS if name != "error"))
+        if earlier and not _has_stepped_since(earlier, steps):
+            return earlier  # the launch was refused, so the run is where it was
     return event
 
 

@@ -6,8 +6,8 @@ import time
 
 from ft.records import incidents
 from ft.records.run_dir import RunDir
-from ft.report.history import History
 from ft.report.ledger import Ledger, Use
+from ft.report.run_events import RunEvents
 from ft.report.units import duration as duration
 from ft.report.units import printable
 
@@ -27,7 +27,7 @@ def text(run: RunDir, ledger: Ledger) -> str:
     return "\n".join(map(printable, lines))
 
 
-def origin(history: History) -> str:
+def origin(history: RunEvents) -> str:
     """Return a sentence about a branch's parent, or nothing if the run is not a branch."""
     if not history.parent:
         return ""
@@ -37,7 +37,7 @@ def origin(history: History) -> str:
     )
 
 
-def state(history: History) -> str:
+def state(history: RunEvents) -> str:
     """Return how far the run has come, such as `stopped at step 40 of 100`."""
     progress = _progress(history)
     starts_and_ends = history.named("start", "stop", "finish", "branch")
@@ -53,7 +53,7 @@ def state(history: History) -> str:
     return f"unfinished {progress}, last heard from {duration(time.time() - max(times))} ago"
 
 
-def _progress(history: History) -> str:
+def _progress(history: RunEvents) -> str:
     row = history.steps.newest_kept()
     if row is None:
         return "with no step in its metrics"
@@ -63,7 +63,7 @@ def _progress(history: History) -> str:
     return f"at step {step:,.0f} of {last_step:,.0f}"
 
 
-def count_incidents(history: History) -> str:
+def count_incidents(history: RunEvents) -> str:
     """Return a phrase such as `2 failures, 1 hang; 9 audits passed, the last at step 900`."""
     counts = collections.Counter(row["event"] for row in history.events)
     phrases = []

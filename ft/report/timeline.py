@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ft.report.charts import Axis
-from ft.report.history import ends_a_group
 from ft.report.ledger import USES, Ledger, Use
+from ft.report.run_events import ends_a_group
 
 _LEFT = 90
 _RIGHT = 990

@@ -9,10 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ft.parallel.group import Group
 from ft.records import jsonl
-from ft.records.decisions import Settings
-from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
 
 _EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
@@ -34,31 +31,6 @@ class ElasticConfig:
     ranks: int | None = None
     lr_scaling: str = "sqrt"
     ramp_steps: int = 20
-
-
-def record_changes(
-    config: ElasticConfig,
-    generation: Generation,
-    group: Group,
-    first: Settings,
-    wanted: Settings,
-    step: int,
-    at_once: bool = False,
-) -> None:
-    """Record the settings and the size of a group that has restored `step`, if they are new.
-
-    With `at_once`, they also replace all that the log has for later steps.
-    """
-    resizes = generation.history.resizes()
-    latest = resizes[-1] if resizes else {}
-    is_outdated = latest.get("world_size") != group.size or (at_once and latest["step"] > step)
-    batch_changes = config.batch == "per_rank" and is_outdated
-    # Settings may have been decided for a later step. With another batch the run could end before
-    # that step, so they then take effect at once.
-    generation.change_settings(group, first, wanted, step + 1, at_once=at_once or batch_changes)
-    if batch_changes:
-        base = config.ranks or latest.get("base", group.size)
-        generation.decide(group, kind="resize", step=step + 1, world_size=group.size, base=base)
 
 
 def log_if_resized(run: RunDir, world_size: int, step: int) -> None:

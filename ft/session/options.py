@@ -12,7 +12,7 @@ from ft.checkpoint.config import CheckpointConfig
 from ft.guard.config import AuditConfig, SpikeConfig
 from ft.launcher.config import LaunchConfig
 from ft.parallel.sharding import ParallelConfig
-from ft.records.decisions import Settings
+from ft.records.history import Settings, Wish
 from ft.records.settings import flatten
 from ft.records.wandb_config import WandbConfig
 from ft.session.elastic import ElasticConfig
@@ -85,9 +85,10 @@ class Options:
     def compiles(self) -> bool:
         return self.parallel.compiles_blocks(torch.device(self.device_type))
 
-    def leaves_parent(self) -> bool:
-        """Whether a branch is to stop following its parent, even if it has the same settings."""
-        return False
+    def wish(self, world_size: int) -> Wish:
+        """What this launch asks of the run's history, if it has `world_size` ranks."""
+        batch_follows = world_size if self.elastic.batch == "per_rank" else None
+        return Wish(self.decision_settings(self.config()), None, batch_follows, self.elastic.ranks)
 
     def wants_standbys(self) -> bool:
         if self.launch.standby == "auto":

@@ -6,6 +6,7 @@ software: otherwise a micro-batch's gradient would depend on which rank computes
 """
 
 import collections
+import contextlib
 import importlib.metadata
 import json
 import platform
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ft.base import durable
+from ft.base import checksums, durable
 from ft.base.errors import InputError
 from ft.parallel import device
 from ft.parallel.group import Group
@@ -38,9 +39,11 @@ def describe(device_type: str) -> dict[str, Any]:
     return {"ftgpt": version, "commit": _git_commit(), "stack": _our_stack(device_type)}
 
 
-def warn_if_changed(run: RunDir, device_type: str) -> None:
-    """Warn, and log `stack_changed`, if the software or processor differs from the last launch."""
-    _compare(run, last_launchs_stack(run), _our_stack(device_type))
+def record(run: RunDir, device_type: str) -> None:
+    """Record this launch's software and processor, and warn if a begun run had others."""
+    if run.has_begun():
+        _compare(run, last_launchs_stack(run), _our_stack(device_type))
+    checksums.write(run.stack_file, _our_stack(device_type))
 
 
 def check_ranks(run: RunDir, group: Group) -> list[str]:
@@ -90,6 +93,9 @@ def _our_stack(device_type: str) -> Stack:
 
 
 def last_launchs_stack(run: RunDir) -> Stack:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return checksums.read(run.stack_file)
+    # Earlier releases had no such file.
     launches = [row for row in run.key_events("stack_changed") if "nodes" not in row]
     return (launches[-1] if launches else run.environment()).get("stack", {})
 

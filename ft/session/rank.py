@@ -6,8 +6,8 @@ from ft.guard import not_finite
 from ft.launcher.local.worker import torchrun_rank
 from ft.launcher.stop import StopRequest
 from ft.parallel.group import Group
-from ft.records.decisions import INHERITED
 from ft.records.generations import Generation
+from ft.records.history import Settings
 from ft.records.run_dir import RunDir
 from ft.session import elastic, provenance
 from ft.session.injector import Injector
@@ -29,10 +29,15 @@ class Rank:
         if code:
             code.check(self.run, self.group)
         self.faults = Injector(spec.inject, self.run, self.group)
-        # The first launch's settings, which the run's decisions amend, and this launch's.
+        # The first launch's settings, which the run's decisions amend.
         self.first_settings = spec.decision_settings(self.group.lead(self.run.first_config))
-        self.wanted_settings = spec.decision_settings(spec.config())
-        self._parent = self.group.lead(lambda: self.run.environment().get("parent"))
+        self.has_begun = self.group.lead(self.run.has_begun)
+        self._wish = spec.wish(self.group.size)
+
+    @property
+    def wanted_settings(self) -> Settings:
+        """The settings with which this launch is to end the run."""
+        return self.generation.history.wanted(self.first_settings, self._wish)
 
     def _check_same_folder(self) -> None:
         """Under torchrun each rank reads the settings itself, so a time stamp may differ."""
@@ -67,16 +72,11 @@ class Rank:
 
     def _record_decisions(self, found: Checkpoint) -> None:
         """Record new settings, a new number of ranks and new data ranges, from the next step on."""
-        first, wanted = self.first_settings, self.wanted_settings
+        first, history = self.first_settings, self.generation.history
         next_step = found.step + 1
         if self.group.rank == 0:
             elastic.log_if_resized(self.run, self.group.size, found.step)
-        follows_parent = self._follows_parent(found.step)
-        if not follows_parent:
-            at_once = bool(self._parent and self.generation.history.inherited_after(found.step))
-            elastic.record_changes(
-                self.spec.elastic, self.generation, self.group, first, wanted, found.step, at_once
-            )
+        self.generation.grant(self.group, first, self._wish, found.step)
 
         position = found.manifest.values.get("stream.position", 0) if found.manifest else 0
         self.generation.add_ranges(self.group, "skip", self.spec.spike.skip, next_step, position)
@@ -84,23 +84,9 @@ class Rank:
             noise = self.faults.bad_positions(batch)
             self.generation.add_ranges(self.group, "noise", noise, next_step, position)
 
-        in_force = self.generation.history.settings(first, next_step)
+        wanted = self.wanted_settings
+        in_force = history.settings(first, next_step)
         earlier = [f"{key}={value}" for key, value in in_force.items() if value != wanted[key]]
-        if earlier and not follows_parent and self.group.rank == 0:
-            until = self.generation.history.unchanged_until(next_step)
+        if earlier and not history.may_follow_parent() and self.group.rank == 0:
+            until = history.unchanged_until(next_step)
             self.run.warn(f"steps up to {until} keep their first settings: {', '.join(earlier)}")
-
-    def _follows_parent(self, step: int) -> bool:
-        """Whether this is an unchanged branch that repeats its parent's steps after `step`.
-
-        It then keeps the parent's settings and batch sizes, on any number of ranks.
-        """
-        if not self._parent or self.spec.leaves_parent():
-            return False
-        log = self.generation.history
-        is_changed = self.wanted_settings != log.settings(self.first_settings) or any(
-            row["kind"] in ("settings", "resize") and row["generation"] != INHERITED
-            for row in log.decisions
-        )
-        has_parents_steps_ahead = step < self._parent["reached"] or log.inherited_after(step)
-        return bool(has_parents_steps_ahead) and not is_changed

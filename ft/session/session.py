@@ -45,6 +45,7 @@ from ft.parallel import compile_cache, device, model_checks, sharding
 from ft.parallel.gradients import Gradients
 from ft.parallel.results import ResultExchange
 from ft.parallel.rng import seed_all
+from ft.records.claims import Progress
 from ft.session.metrics import StepMetrics
 from ft.session.profiler import StepProfiler
 from ft.session.rank import Rank
@@ -214,6 +215,8 @@ class Session:
             spec.audit,
             spec.checkpoint,
             spec.launch.max_node_failures,
+            spec.launch.timeout,
+            lambda step: self._checkpointer.discard_after(step),
             parts,
             self._gradients,
             generation,
@@ -322,6 +325,9 @@ class Session:
         seed_all(self._spec.seed, "step", number)
 
     def _complete_step(self, row: dict[str, Any]) -> None:
+        if not self._rank.has_begun and self.group.rank == 0:
+            self._rank.generation.note(Progress.note_step)
+        self._rank.has_begun = True
         self.step = row["step"]
         self._log_metrics(row)
 
@@ -392,7 +398,9 @@ class Session:
     @property
     def is_complete(self) -> bool:
         """Whether the run has made its very last step, so that `finish` will end it."""
-        return self.step == self._last_step and self.settings == self._rank.wanted_settings
+        if self.step != self._last_step:
+            return False
+        return credentials.hide(self.settings) == credentials.hide(self._rank.wanted_settings)
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:
@@ -419,6 +427,7 @@ class Session:
         return outcome
 
     def _log_finish(self, digest: str) -> None:
+        self._rank.generation.note(lambda progress: progress.note_finish(self.step, digest))
         self._log_event("finish", step=self.step, digest=digest)
 
     def _log_metrics(self, row: dict[str, Any]) -> None:

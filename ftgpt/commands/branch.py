@@ -51,8 +51,7 @@ def make_branch(args: argparse.Namespace) -> int:
 
 def _awaits_audit(run: RunDir, step: int) -> bool:
     """Whether the run is audited, and has neither passed an audit after `step` nor finished."""
-    last_event = (run.key_events("start", "finish") or [{}])[-1]
-    if last_event.get("event") == "finish" or not AuditRecord.exists(run):
+    if run.progress().finished_step is not None or not AuditRecord.exists(run):
         return False
     record = AuditRecord.load(run)
     return record is not None and record.trusted_step < step

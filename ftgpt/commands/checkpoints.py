@@ -6,7 +6,7 @@ from ft import Exit, RunDir
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.tiers.storage import Storage
 from ft.entry.entry import status_of
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 
 
 def list_checkpoints(run: RunDir) -> int:
@@ -14,7 +14,7 @@ def list_checkpoints(run: RunDir) -> int:
     run.environment()  # raises InputError if this is not a run's folder
     storage = Storage.last_used_by(run)
     # The survey leaves out the checkpoints that are no longer valid, and notices lost manifests.
-    surveyed = {entry.step: entry for entry in storage.survey(run, DecisionLog.read(run))}
+    surveyed = {entry.step: entry for entry in storage.survey(run, read_history(run))}
     print(f"{storage.root}\n{'step':>10} {'ranks':>6} {'MB':>10}  state")
 
     status = Exit.FINISHED
@@ -53,8 +53,8 @@ def _must_be_there(run: RunDir) -> dict[int, str]:
             steps = {step: reason for step, reason in steps.items() if step < row["step"]}
         elif row["tier"] == "disk" and row.get("milestone", every and row["step"] % every == 0):
             steps[row["step"]] = "it was a milestone"
-    if last_save := run.last_disk_save():
-        steps.setdefault(last_save["step"], "it was the last to be saved")
+    if last_step := run.progress().stored_step:
+        steps.setdefault(last_step, "it was the last to be saved")
     return steps
 
 

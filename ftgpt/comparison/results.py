@@ -13,10 +13,10 @@ from ft import harness
 from ft.base.errors import InputError
 from ft.checkpoint.format.manifest import Damaged, Manifest
 from ft.checkpoint.tiers.storage import Storage
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 from ft.records.jsonl import Row
 from ft.records.run_dir import RunDir
-from ft.report.history import RESTORES, History
+from ft.report.run_events import RESTORES, RunEvents
 
 # If one of these differs, so does the training. Any other metric may also differ because it was
 # measured in another way: on other held-out sequences, or on rank 0's share of the batch.
@@ -42,7 +42,7 @@ class Run:
 
     def __init__(self, folder: str) -> None:
         self.dir = RunDir(folder)
-        self.history = History.read(self.dir)
+        self.history = RunEvents.read(self.dir)
         newest = self.history.steps.newest_kept()
         self.step = 0 if newest is None else int(self.history.steps.step[newest])
         self.digest: str | None = None
@@ -59,7 +59,7 @@ class Run:
     def checkpoint(self) -> tuple[Storage, Manifest] | None:
         """Return its stored checkpoint of the step that it has reached, if it has a valid one."""
         storage = Storage.last_used_by(self.dir)
-        for entry in storage.survey(self.dir, DecisionLog.read(self.dir)):
+        for entry in storage.survey(self.dir, read_history(self.dir)):
             if entry.step == self.step and entry.manifest:
                 return storage, entry.manifest
         return None

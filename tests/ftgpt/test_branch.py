@@ -9,7 +9,7 @@ import ft
 from ft import harness
 from ft.checkpoint.tiers.storage import Storage
 from ft.records import jsonl
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 
 pytestmark = pytest.mark.job
 
@@ -156,7 +156,7 @@ def test_a_branch_keeps_its_parents_batch_sizes_on_any_ranks(run, ftgpt, tmp_pat
     changed = ft.RunDir(tmp_path / "changed")
     ftgpt("branch", parent.path, changed.path, "--step", 2)
     ftgpt("resume", changed.path, "optim.lr=0.002")
-    sizes = [(row["step"], row["world_size"]) for row in DecisionLog.read(changed).resizes()]
+    sizes = [(row["step"], row["world_size"]) for row in read_history(changed).resizes()]
     assert sizes == [(1, 2), (3, 1)]
 
 

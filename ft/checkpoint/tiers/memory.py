@@ -182,20 +182,27 @@ class Memory:
                 held += file.stat().st_size
         return held + min(shutil.disk_usage(self.path).free, psutil.virtual_memory().available)
 
-    def manifests(self) -> tuple[dict[str, str], list[str]]:
-        """Return each complete slot's manifest as JSON, and a problem for each damaged manifest."""
+    def manifests(self) -> tuple[dict[str, SnapshotManifest], list[str]]:
+        """Return each complete slot's manifest, and a problem for each damaged one."""
         manifests = {}
         problems = []
         for file in self._files("*.json"):
             try:
-                manifest = SnapshotManifest.from_json(file.read_bytes(), file)
-                manifests[file.stem] = manifest.to_json()
-            except (Damaged, OSError) as error:
+                manifests[file.stem] = self._manifest(file.stem)
+            except Damaged as error:
                 problems.append(str(error))
         return manifests, problems
 
-    def read(self, slot: str, manifest: SnapshotManifest) -> mmap.mmap:
+    def _manifest(self, slot: str) -> SnapshotManifest:
+        file = self.path / f"{slot}.json"
+        try:
+            return SnapshotManifest.from_json(file.read_bytes(), file)
+        except OSError as error:
+            raise Damaged(f"{file} cannot be read: {error}") from error
+
+    def read(self, slot: str) -> tuple[SnapshotManifest, mmap.mmap]:
         """Map a slot's shard into memory and verify it. Raises Damaged if that fails."""
+        manifest = self._manifest(slot)
         path = self.path / f"{slot}.safetensors"
         try:
             with path.open("rb") as file:
@@ -203,7 +210,7 @@ class Memory:
         except (OSError, ValueError) as error:  # mmap raises ValueError for an empty file
             raise Damaged(f"{path} cannot be read: {error}") from error
         manifest.files[0].verify(content, path)
-        return content
+        return manifest, content
 
     def slots(self) -> set[str]:
         """Return the names of all slots in the folder, complete or not."""

@@ -21,7 +21,8 @@ from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import NAME, SHARD_NAME, Damaged, Manifest, ShardFile
 from ft.checkpoint.tiers.backends import Backend, Folder, Unreachable
 from ft.checkpoint.tiers.s3 import S3
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import check_old_claims
+from ft.records.history import History
 from ft.records.run_dir import RunDir
 from ft.watchdog import heartbeat
 
@@ -76,8 +77,9 @@ class Storage:
     @classmethod
     def last_used_by(cls, run: RunDir) -> Self:
         """Return the storage that a run last saved to, or else that of its first launch."""
-        if last_save := run.last_disk_save():
-            folder = last_save.get("dir")
+        progress = run.progress()
+        if progress.stored_step:
+            folder = progress.storage
         else:
             folder = run.first_config().get("checkpoint", {}).get("dir")
         return cls.of(CheckpointConfig(dir=folder), run)
@@ -159,7 +161,7 @@ class Storage:
                     entry.problem = str(error)
         return [found[step] for step in sorted(found, reverse=True)]
 
-    def survey(self, run: RunDir, decisions: DecisionLog) -> list[Entry]:
+    def survey(self, run: RunDir, decisions: History) -> list[Entry]:
         """Return the checkpoints that are valid under `decisions`, newest first.
 
         Those whose manifest is damaged or lost are included, with a `problem`, since they may
@@ -181,7 +183,7 @@ class Storage:
                     "gives. Choose another checkpoint.dir"
                 )
             else:
-                decisions.check_ignored_rows(run, manifest.decisions, where)
+                check_old_claims(run, decisions, manifest.decisions, where)
                 if decisions.is_valid_checkpoint(entry.step, manifest.decisions, where):
                     surveyed.append(entry)
         return surveyed

@@ -13,7 +13,7 @@ from support import BLOCKING, DISK_ONLY, call_train, field, flip_bit, inject, wr
 from ft import RunDir, harness
 from ft.checkpoint.tiers.storage import Storage
 from ft.records import jsonl
-from ft.records.decisions import DecisionLog
+from ft.records.decisions import read_history
 
 pytestmark = pytest.mark.job
 
@@ -200,7 +200,7 @@ def test_a_triage_that_is_resumed_loses_no_milestone(run, reference, record):
     output = run(*settings).output
     assert ("giving the triage up" in output) == (record == "lost")
     assert "was saved, but" not in output
-    stored = Storage.last_used_by(hurt).survey(hurt, DecisionLog.read(hurt))
+    stored = Storage.last_used_by(hurt).survey(hurt, read_history(hurt))
     assert {5, 10} <= {entry.step for entry in stored if entry.manifest}
     assert harness.first_difference(reference, hurt.path) is None
 

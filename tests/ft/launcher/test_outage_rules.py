@@ -11,7 +11,7 @@ from ft.launcher import outage
 from ft.launcher.attribution import NodeReport, RoundSummary, Symptom, plan_restart
 from ft.launcher.node import Node
 from ft.launcher.progress import Progress
-from ft.records import backlog, claims, jsonl
+from ft.records import backlog, jsonl
 from ft.records.generations import Generation
 
 
@@ -81,7 +81,7 @@ def test_rows_of_a_log_wait_and_keep_their_order_but_a_decision_fails(tmp_path):
     assert run.metrics_file in backlog.flush()
     with pytest.raises(IsADirectoryError):
         generation.record(kind="skip", step=3, start=0, end=1)
-    assert claims.read(run, 1).copies == {}
+    assert run.claims.read(1).copies == {}
 
     run.metrics_file.rmdir()
     run.log_metrics(step=3)

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ft import InputError, RunDir
-from ft.records import claims, jsonl
-from ft.records.decisions import DecisionLog
+from ft.records import jsonl
+from ft.records.decisions import read_history
 from ft.records.generations import Generation, Superseded
+from ft.records.history import Wish
 
 FIRST = {"a": 0, "b": 0}
 
@@ -23,19 +24,21 @@ class OneRank:
 
 
 def decide(generation, step, **changes):
-    generation.change_settings(OneRank(), FIRST, FIRST | changes, step)
+    generation.grant(OneRank(), FIRST, Wish(FIRST | changes), step - 1)
 
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 2), st.integers(0, 2)), max_size=6))
 def test_a_change_rewrites_the_future_and_never_the_past(tmp_path_factory, resumes):
     run = RunDir(tmp_path_factory.mktemp("run"))
     expected = dict.fromkeys(range(1, 8), FIRST)
+    last_change = 1
     for step, a, b in resumes:
         decide(Generation.claim(run), step, a=a, b=b)
         wanted = {"a": a, "b": b}
         if wanted != expected[7]:
-            expected |= dict.fromkeys(range(step, 8), wanted)
-    log = DecisionLog.read(run)
+            last_change = max(last_change, step)  # an earlier choice stays at its step
+            expected |= dict.fromkeys(range(last_change, 8), wanted)
+    log = read_history(run)
     assert {step: log.settings(FIRST, step) for step in expected} == expected
     for step in expected:
         until = min(log.unchanged_until(step) or 7, 7)
@@ -53,7 +56,7 @@ def test_a_superseded_writer_is_stopped_or_else_ignored(tmp_path):
     old.check = lambda: None  # as if it froze between its check and its write
     decide(old, 3, a=2)
     decide(new, 5, a=1, b=1)
-    assert [row["step"] for row in DecisionLog.read(run).in_force()] == [2, 5]
+    assert [row["step"] for row in read_history(run).in_force()] == [2, 5]
 
 
 def test_a_half_written_decision_is_dropped(tmp_path):
@@ -61,7 +64,7 @@ def test_a_half_written_decision_is_dropped(tmp_path):
     Generation.claim(run)
     run.decisions_file.write_text('{"time": 1.5, "generation": 1, "kind": "sett')
     decide(Generation.claim(run), 4, b=1)
-    assert [row["settings"] for row in DecisionLog.read(run).in_force()] == [{"b": 1}]
+    assert [row["settings"] for row in read_history(run).in_force()] == [{"b": 1}]
 
 
 def test_a_decision_that_a_kill_left_without_a_copy_gets_one(tmp_path):
@@ -71,7 +74,7 @@ def test_a_decision_that_a_kill_left_without_a_copy_gets_one(tmp_path):
     assert len(Generation.claim(run).history.decisions) == 1
     run.decisions_file.write_text(run.decisions_file.read_text().replace("3", "7"))
     with pytest.raises(InputError, match="Put back line 1"):
-        DecisionLog.read(run)
+        read_history(run)
 
 
 def test_a_lost_last_decision_is_refused_with_advice_that_works(tmp_path):
@@ -94,7 +97,7 @@ def test_no_flipped_bit_or_cut_in_a_record_changes_what_is_read(tmp_path):
     decide(Generation.claim(run), 3, b=1)
 
     def read():
-        return DecisionLog.read(run), claims.read_all(run), run.environment(), run.first_config()
+        return read_history(run), run.claims.read_all(), run.environment(), run.first_config()
 
     expected = read()
     for file in [path for path in tmp_path.rglob("*.*") if path != run.events_file]:

@@ -7,7 +7,7 @@ import pytest
 from support import flip_bit
 
 from ft import RunDir, WatchdogConfig
-from ft.checkpoint import interval, rollback_target
+from ft.checkpoint import interval
 from ft.records import jsonl, key_events, logs
 from ft.watchdog.timeouts import Timeouts
 
@@ -60,8 +60,7 @@ def what_a_restart_learns(run):
     timeouts.read_events()
     events = key_events.read(run.events_file)
     return {
-        "saved": (run.saved_step(), run.last_disk_save()),
-        "oldest": min(rollback_target._saved_steps(run), default=None),
+        "saved": (run.saved_step(), run.progress()),
         "history": [interval.history(events, tier) for tier in logs.TIERS],
         "cost": [row["cost_s"] for row in run.key_events("interval")][-1:],
         "timeouts": [timeouts.of(phase) for phase in ("step", "save")],
@@ -86,8 +85,8 @@ def test_the_index_gives_the_answers_of_the_whole_log(tmp_path, monkeypatch, see
             patch.setattr(key_events, "read", lambda log, whole=whole: whole)
             assert found == what_a_restart_learns(run)
     assert len(key_events.read(run.events_file)) < len(whole) / 3
-    stored = {row["step"] for row in run.disk_saves()}
-    for step in rng.sample(range(run.last_disk_save()["step"]), 10):
+    stored = {row["step"] for row in run.events("checkpoint") if row["tier"] == "disk"}
+    for step in rng.sample(range(run.progress().stored_step), 10):
         assert run.was_stored(step) == (step in stored)
 
 

@@ -26,7 +26,7 @@ _SAVES_KEPT = 1000  # the newest of each tier, from which the planner takes its 
 
 
 @dataclass
-class History:
+class RunEvents:
     """A run's steps and events.
 
     Args:
