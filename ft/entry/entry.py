@@ -22,7 +22,7 @@ import psutil
 import torch
 
 from ft.base import credentials, streams
-from ft.base.errors import Exit, Fatal, InputError
+from ft.base.errors import SERVER_IS_AWAY, Exit, Fatal, InputError
 from ft.base.faults import Fault
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.tiers.memory import Memory
@@ -200,7 +200,7 @@ def status_of(action: Callable[[], int]) -> int:
     except Fatal as error:
         return _report(error, error.status)
     except OSError as error:
-        return _report(error, Exit.GAVE_UP)
+        return _report(error, Exit.STOPPED if error.errno in SERVER_IS_AWAY else Exit.GAVE_UP)
     except KeyboardInterrupt:
         return Exit.STOPPED
 

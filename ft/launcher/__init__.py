@@ -5,7 +5,6 @@ attribution       which rank or node caused a failure, and which nodes go on
 hang_search       leaves nodes out in turn, if hangs repeat and have no culprit
 coordinator       what the restart loop needs to know about the other nodes
 exit_status       turns the last restart plan into a status or an error
-fixed_rendezvous  tells torchelastic about a group whose nodes are known
 last_resort       ends a launcher that was asked to stop, and is stuck in a system call
 node              how a launcher is known to the others
 outage            waits for a run folder that is full, read-only or away

@@ -1,11 +1,10 @@
 """The launcher: it starts this node's workers, watches them, and restarts them after a failure.
 
-It is a torchelastic agent. torchelastic runs the rendezvous and assigns the ranks. The restart loop
-is `_Agent._invoke_run`. No other file uses the private methods of torchelastic's agent.
+It is a torchelastic agent, with a rendezvous of our own. The restart loop is `_Agent._invoke_run`.
+No other file uses the private methods of torchelastic's agent.
 """
 
 import contextlib
-import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -15,12 +14,12 @@ from typing import Any, NoReturn
 from torch.distributed.elastic.agent.server import (
     RunResult,
     SimpleElasticAgent,
+    Worker,
     WorkerGroup,
     WorkerSpec,
     WorkerState,
 )
 from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from ft.base.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Suspect
@@ -29,7 +28,6 @@ from ft.launcher.cluster.membership import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
 from ft.launcher.exit_status import NO_LAST_SAVE, exit_status
-from ft.launcher.fixed_rendezvous import FixedRendezvous
 from ft.launcher.last_resort import exit_if_stuck
 from ft.launcher.local import child, fork_server, worker
 from ft.launcher.local.single_node import SingleNode
@@ -91,7 +89,7 @@ def launch(
         local_world_size=nproc,
         entrypoint=work,
         args=args,
-        rdzv_handler=FixedRendezvous.alone(),  # a placeholder: each group gets its own handler
+        rdzv_handler=None,  # type: ignore[arg-type]  # `_Agent._rendezvous` needs none
         local_addr=addr,
     )
     try:
@@ -183,26 +181,24 @@ class _Agent(SimpleElasticAgent):
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         """Form a group with the other nodes, and give this node's workers their ranks."""
-
-        def assign_ranks(handler: RendezvousHandler) -> WorkerGroup:
-            # Each attempt fills in a new WorkerGroup. An attempt that we have given up may still
-            # complete on its thread, and must not overwrite the ranks of a later one.
-            attempt = WorkerGroup(dataclasses.replace(worker_group.spec, rdzv_handler=handler))
-            super(_Agent, self)._rendezvous(attempt)
-            return attempt
-
         formed = None
         while not formed:
             self._outages.wait_for_folder(self._wait, self._outage)
             self._outage = None
             try:
-                formed = self._coordinator.form_group(assign_ranks, self._wait_for_group)
+                formed = self._coordinator.form_group(self._wait_for_group)
             except OSError as error:
                 self._outage = self._outages.check.problem(error)
                 if not self._outage:
                     raise
-        worker_group.workers = formed.group.workers
-        worker_group.group_rank = formed.group.group_rank
+        me, members = self._coordinator.me, formed.members
+        worker_group.group_rank = members.index(me)  # type: ignore[assignment]
+        first_rank = sum(node.nproc for node in members[: members.index(me)])
+        world_size = sum(node.nproc for node in members)
+        worker_group.workers = [
+            Worker(local_rank, first_rank + local_rank, world_size=world_size)
+            for local_rank in range(me.nproc)
+        ]
         self._env |= formed.env
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:

@@ -68,6 +68,7 @@ class RestartPlan:
     events: list[dict[str, Any]] = field(default_factory=list)  # to log; the main cause is first
     blamed: list[str] = field(default_factory=list)  # the ids of the nodes at fault
     search: HangSearch = field(default_factory=HangSearch)  # for a node that nobody could blame
+    job_time: float = 0.0  # when the plan was made; see `Round.job_time`
     is_search_turn: bool = False  # this plan leaves out other nodes for that search
 
     @property
@@ -90,7 +91,7 @@ class RoundSummary:
     waiting: Mapping[Node, bool] = field(default_factory=dict)  # to join; and whether each is unfit
     save_only: bool = False  # the group was formed only to save
     search: HangSearch = field(default_factory=HangSearch)  # as the plan before has left it
-    now: float = 0.0  # in Unix seconds
+    now: float = 0.0  # the job's own time, in seconds
     without_folder: set[str] = field(default_factory=set)  # ids; that is why they have no report
 
 
@@ -104,6 +105,7 @@ def plan_restart(summary: RoundSummary, min_nodes: int, max_nodes: int) -> Resta
     # A rank halts only after all ranks have saved, so it is enough that one node reports a halt.
     halt_status = next((report.status for report in reports if report.status is not None), None)
     plan = RestartPlan(failed=halt_status is None, outage=outage, search=summary.search)
+    plan.job_time = summary.now
 
     connected = _connected_nodes(summary)
     survivors = [

@@ -6,24 +6,19 @@ There are two implementations: `local.single_node.SingleNode` and `cluster.membe
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from torch.distributed.elastic.agent.server import WorkerGroup
-from torch.distributed.elastic.rendezvous import RendezvousHandler
-
 from ft.base.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan
 from ft.launcher.node import Node
 
-# Runs torchelastic's rendezvous with the given handler, and gives this node's workers their ranks.
-AssignRanks = Callable[[RendezvousHandler], WorkerGroup]
 # Waits for a moment, and returns whether this node has been asked to leave. Raises `LaunchEnded` if
 # the run has finished, or if the time to stop is up.
 Wait = Callable[[], bool]
 
 
 class FormedGroup(NamedTuple):
-    """This node's part of a group that has just formed."""
+    """A group that has just formed."""
 
-    group: WorkerGroup
+    members: list[Node]  # in the order of their ranks
     env: dict[str, str]  # the variables that tell the workers where their c10d store is
 
 
@@ -55,7 +50,7 @@ class Coordinator(Protocol):
     def is_spare(self) -> bool:
         """Whether this node waits outside a group that is full."""
 
-    def form_group(self, assign_ranks: AssignRanks, wait: Wait) -> FormedGroup:
+    def form_group(self, wait: Wait) -> FormedGroup:
         """Wait until this node is a member of a new group."""
 
     def ended_elsewhere(self) -> bool:

@@ -21,7 +21,7 @@ class HangSearch:
     """What is known so far. Each restart plan hands it on to the next. Nodes are given by id."""
 
     hangs: int = 0  # with no culprit
-    last_hang: float = 0.0  # in Unix seconds
+    last_hang: float = 0.0  # in the job's own time
     suspects: list[str] = field(default_factory=list)  # they were in the group of each such hang
     left_out: list[str] = field(default_factory=list)
 
@@ -34,7 +34,7 @@ class HangSearch:
         Args:
             members: The nodes of the group that hung.
             can_spare: How many nodes the job has beyond its minimum.
-            now: In Unix seconds.
+            now: The job's own time, in seconds.
         """
         suspects = [node for node in self.suspects if node in members]
         if not suspects or now > self.last_hang + _FORGET_AFTER_S:

@@ -30,7 +30,9 @@ def serve(endpoint: str) -> int:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Anyone who reaches the port is trusted.")
+    parser = argparse.ArgumentParser(
+        description="Only a job's own launchers can steer it through this store."
+    )
     parser.add_argument("endpoint", help="HOST:PORT, as the nodes' launch.endpoint has it")
     endpoint = parser.parse_args().endpoint
     return status_of(lambda: serve(endpoint))

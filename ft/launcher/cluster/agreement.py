@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ft.launcher.attribution import NodeReport, RestartPlan, RoundSummary, plan_restart
-from ft.launcher.cluster import network
+from ft.launcher.cluster.pings import Pings
 from ft.launcher.cluster.rounds import Round
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Wait
@@ -18,6 +18,7 @@ from ft.records.run_dir import RunDir
 REPORT_TIMEOUT_S = 4.0  # a member that has not reported by then counts as lost
 # But in a large job, or on a slow store, we wait for as long as reports keep coming this often.
 _NEXT_REPORT_TIMEOUT_S = 2.0
+_SLOW_REPORT_TIMEOUT_S = 60.0  # for a member that has promised one, and answers pings
 # To spare the store, only the `_planners` read the reports. Other nodes do so only if there is
 # still no plan a little after the timeout.
 _WAIT_FOR_PLANNERS_S = 1.0
@@ -31,6 +32,7 @@ def agree_on_plan(
     run: RunDir,
     wait: Wait,
     ended_at: float,
+    pings: Pings,
 ) -> RestartPlan:
     """Wait for the round's plan, and propose one if it is our turn.
 
@@ -44,6 +46,7 @@ def agree_on_plan(
         run: Where the events are logged.
         wait: Called between two looks at the store.
         ended_at: When this node announced the end, by `time.monotonic`.
+        pings: Asks the members that have not reported.
     """
     deadline = ended_at + REPORT_TIMEOUT_S
     is_planner = me in _planners(members)
@@ -56,8 +59,11 @@ def agree_on_plan(
             if reports.keys() - reporters - {me.id}:
                 deadline = max(deadline, time.monotonic() + _NEXT_REPORT_TIMEOUT_S)
             reporters = set(reports)
+            may_be_slow = deadline < time.monotonic() < ended_at + _SLOW_REPORT_TIMEOUT_S
+            if may_be_slow and _is_still_reporting(round_, members, reports, pings):
+                deadline = time.monotonic() + _NEXT_REPORT_TIMEOUT_S
             if time.monotonic() > deadline or _has_enough_reports(round_, members, reports):
-                _propose_plan(round_, members, reports, config, run)
+                _propose_plan(round_, members, reports, config, run, pings)
                 continue  # there is a plan now, ours or another node's
         wait()
     return plan
@@ -81,6 +87,16 @@ def _has_enough_reports(
     return not (missing & _reached(reports) or (missing and missing & round_.promised_reports()))
 
 
+def _is_still_reporting(
+    round_: Round, members: Sequence[Node], reports: Mapping[str, NodeReport], pings: Pings
+) -> bool:
+    """Whether a member has promised a report, and still answers. A slow folder may delay it."""
+    promised = round_.promised_reports() - reports.keys()
+    awaited = [node for node in members if node.id in promised]
+    answering = {node_id for node_id, answers in pings.ping_all(awaited).items() if answers}
+    return bool(answering - pings.lacking_folder(awaited))
+
+
 def _reached(reports: Mapping[str, NodeReport]) -> set[str]:
     """The ids of the nodes that have answered some member's ping."""
     answers = (report.reaches.items() for report in reports.values())
@@ -93,14 +109,15 @@ def _propose_plan(
     reports: Mapping[str, NodeReport],
     config: LaunchConfig,
     run: RunDir,
+    pings: Pings,
 ) -> None:
     before = round_.plan_before
     summary = RoundSummary(
-        members, reports, round_.waiting_nodes(), before.save_only, before.search, time.time()
+        members, reports, round_.waiting_nodes(), before.save_only, before.search, round_.job_time()
     )
     # A node that has lost the run folder cannot say so in a store that is in that folder.
     unheard = _reached(reports) - reports.keys()
-    summary.without_folder = network.lacking_folder([n for n in members if n.id in unheard])
+    summary.without_folder = pings.lacking_folder([n for n in members if n.id in unheard])
     proposal = plan_restart(summary, *config.node_range())
     if round_.propose_plan(proposal):
         for event in proposal.events:

@@ -14,6 +14,7 @@ died or frozen before it was done, or if no member is alive. `presence` tells wh
 """
 
 import contextlib
+import functools
 import shutil
 import time
 import uuid
@@ -24,6 +25,8 @@ from typing import Any
 from ft.base import durable
 from ft.base.errors import InputError, Stopped
 from ft.launcher.cluster import addresses
+from ft.launcher.cluster.folder_store import FolderStore
+from ft.launcher.cluster.signing import Signer
 from ft.launcher.cluster.store import Store
 from ft.launcher.config import LaunchConfig
 from ft.records import landmark, presence, run_lock
@@ -32,7 +35,7 @@ from ft.records.run_dir import RunDir
 
 # Raise this when the keys in `rounds` or their values change. Launchers that differ in it would not
 # understand each other, so it is compared like a setting.
-_PROTOCOL = {"the launcher's protocol version": 6}
+_PROTOCOL = {"the launcher's protocol version": 7}
 ABANDONED = "abandoned"
 
 
@@ -42,9 +45,12 @@ class _Term:
     def __init__(self, run: RunDir, number: int) -> None:
         self.number = number
         self.folder = run.path / "election" / str(number)
-        self.keys = Store.in_folder(self.folder)
         self.launch_id = ""  # once this launcher is a member
         self._run = run
+
+    @functools.cached_property
+    def keys(self) -> Store:
+        return Store(FolderStore(self.folder), Signer(self._run.path), f"election {self.number}")
 
     @classmethod
     def all(cls, run: RunDir) -> list["_Term"]:

@@ -11,20 +11,24 @@ import random
 import socket
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 import torch.distributed as dist
 
 from ft.base.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Symptom
-from ft.launcher.cluster import agreement, election, network, rendezvous
+from ft.launcher.cluster import agreement, election, network
 from ft.launcher.cluster.failure_budget import FailureBudget
+from ft.launcher.cluster.folder_store import FolderStore
+from ft.launcher.cluster.meeting import Meeting
 from ft.launcher.cluster.node_monitor import NodeMonitor, StorePoll
+from ft.launcher.cluster.pings import Answer, Pings, neighbours
 from ft.launcher.cluster.rounds import Round
-from ft.launcher.cluster.store import Store, in_background
+from ft.launcher.cluster.signing import Signer
+from ft.launcher.cluster.store import Store
+from ft.launcher.cluster.tcp_store import TcpStore, in_background
 from ft.launcher.config import LaunchConfig
-from ft.launcher.coordinator import AssignRanks, FormedGroup, LaunchEnded, Wait
+from ft.launcher.coordinator import FormedGroup, LaunchEnded, Wait
 from ft.launcher.node import Node
 from ft.launcher.outage import with_advice
 from ft.records import polling
@@ -38,7 +42,9 @@ _STAND_BY_S = 60.0  # a waiting node reads all of the round again after this lon
 # One group can be superseded once, by the late claim of a rank that was frozen. More takeovers
 # than this in an hour mean that there is a second group.
 _MOST_TAKEOVERS = 2
-_FAILED_JOIN_TIMEOUT_S = 1.0  # how soon a round is given up if our own rendezvous call has raised
+JOIN_TIMEOUT_S = 10.0  # the time that a round gets to form, beyond its last call
+_OPEN_TIMEOUT_S = 5.0  # for the first of the chosen nodes to open the round
+_COUNT_ARRIVALS_EVERY_S = 0.25  # the last node to come counts at once
 _PINGS_PER_WAITING_NODE = 3  # about this many members ping each waiting node when a group ends
 
 
@@ -60,21 +66,24 @@ class Cluster:
         self._min_nodes, self._max_nodes = config.node_range()
         self._failures = FailureBudget(config.max_node_failures)
         self._takeovers = FailureBudget(_MOST_TAKEOVERS)
-        self._ping_server = network.PingServer(addr)
+        signer = Signer(run.path)
+        self._pings = Pings(addr, signer)
         name = config.node or socket.gethostname()
-        self.me = Node(self._ping_server.id, name, addr, self._ping_server.port, nproc)
+        self.me = Node(self._pings.id, name, addr, self._pings.port, nproc)
 
         launch_id = election.launch_id(run)
         self._endpoint_server: dist.Store | None = None
         if config.endpoint:
-            self._store = Store.at_endpoint(config.endpoint, launch_id)
+            self._store = Store(TcpStore(config.endpoint, launch_id), signer, launch_id)
             self._try_to_serve(config.endpoint)
         else:
-            self._store = Store.in_folder(run.path / "rendezvous" / launch_id)
+            self._store = Store(FolderStore(run.path / "rendezvous" / launch_id), signer, launch_id)
         self._store_error = ""  # why the store is out of reach, while it is
 
         self._round = Round(self._store, 0, RestartPlan(), invited_only=False)
-        self._attempt: Future[rendezvous.Joined] | None = None  # to join this round's rendezvous
+        self._meeting: Meeting | None = None  # set once we have come to this round
+        self._next_count = 0.0
+        self._gives_up_at = self._round.began + config.last_call + JOIN_TIMEOUT_S
         self._has_caught_up = False  # we have read through the rounds from before we started
         self._waiting_reason = ""  # the last that we logged
         self._heartbeat_nonce = ""  # the last that we saw
@@ -84,7 +93,7 @@ class Cluster:
         # About the last group of which this node was a member.
         self.save_only = False
         self._members: list[Node] = []
-        self._workers_store: dist.Store | None = None
+        self._workers_store: dist.TCPStore | None = None
         self._monitor: NodeMonitor | None = None
 
     def _try_to_serve(self, endpoint: str) -> None:
@@ -103,10 +112,10 @@ class Cluster:
         if self._monitor:
             self._monitor.close()
         self._workers_store = None
-        self._ping_server.close()
+        self._pings.close()
         if self._endpoint_server:
             time.sleep(1)  # so that the other nodes can still read how the job ended
-        self._store.close()
+        self._store.backend.close()
         self._endpoint_server = None
 
     # Forming a group.
@@ -114,7 +123,7 @@ class Cluster:
     def is_spare(self) -> bool:
         return self._waiting_reason == "spare"
 
-    def form_group(self, assign_ranks: AssignRanks, wait: Wait) -> FormedGroup:
+    def form_group(self, wait: Wait) -> FormedGroup:
         deadline = time.monotonic() + self._config.timeout
         leaving = False
         election.check_still_current(self._run)
@@ -123,22 +132,24 @@ class Cluster:
                 self._catch_up()
                 members = self._round.members()
                 if members is None:
-                    self._help_to_form(assign_ranks, leaving)
-                elif self.me in members and (joined := self._joined()):
-                    self._become_member(members, joined)
-                    return joined.formed
-                elif members and (self.me not in members or self._is_overdue()):
+                    self._help_to_form(leaving)
+                    members = self._round.members()
+                if members and self.me in members and (port := self._round.port()):
+                    return self._become_member(members, port)
+                if members:
                     self._wait_outside(members, wait)
                     # A spare may wait for as long as there is a group.
                     deadline = time.monotonic() + self._config.timeout
             leaving = wait()
             # An invited node may have the only copy of a snapshot, so it joins before it leaves.
             if leaving and self.me not in self._round.plan_before.invited:
+                self._depart()
                 raise LaunchEnded.stopped()
+        self._depart()
         too_few = f"too few nodes for launch.nnodes={self._config.nnodes}"
         raise self._timed_out(self._store_error or too_few)
 
-    def _help_to_form(self, assign_ranks: AssignRanks, leaving: bool) -> None:
+    def _help_to_form(self, leaving: bool) -> None:
         """Do the next thing for a round that has no members yet. This does not block."""
         round_ = self._round
         invited = round_.plan_before.invited
@@ -148,18 +159,43 @@ class Cluster:
             # We cannot wait for more nodes. Those that are here form a group only to save.
             round_.propose_plan(RestartPlan(invited, save_only=True))
             self._announce_end()  # in case this round has formed just now
-        elif self._is_overdue():
-            round_.give_up()  # a node has died or frozen in the rendezvous, or too few have come
+        elif time.monotonic() > self._gives_up_at:
+            round_.give_up()  # the first of the chosen nodes has died, or too few have come
             election.check_still_current(self._run)
             if not self._members:
                 election.check_nobody_was_refused(self._run)
-        elif not self._attempt and self._may_join():
-            self._attempt = in_background(
-                lambda: rendezvous.join(round_, self.me, self._config, assign_ranks)
-            )
+        elif self._meeting or self._may_join():
+            self._meet()
+
+    def _meet(self) -> None:
+        """Come to the current round, choose its members when it is time, and open it."""
+        round_ = self._round
+        if not self._meeting:
+            round_.arrive(self.me)
+            invited = round_.plan_before.invited
+            sizes = self._config.node_range()
+            self._meeting = Meeting(invited, round_.invited_only, *sizes, self._config.last_call)
+            self._next_count = 0.0
+        if (now := time.monotonic()) >= self._next_count:
+            self._next_count = now + _COUNT_ARRIVALS_EVERY_S
+            if members := self._meeting.members(round_.arrived(), now):
+                round_.choose(members)
+                self._next_count = math.inf
+        if chosen := round_.chosen():
+            self._gives_up_at = min(self._gives_up_at, now + _OPEN_TIMEOUT_S)
+            if chosen[0] == self.me:
+                # It serves for as long as we keep this reference.
+                self._workers_store = network.serve_store(self.me.addr)
+                round_.open(chosen, self._workers_store.port)
+
+    def _depart(self) -> None:
+        """Tell the nodes that wait for more not to count on this one."""
+        with contextlib.suppress(OSError):
+            if self._meeting:
+                self._round.depart(self.me)
 
     def _may_join(self) -> bool:
-        """Whether this node may enter the current round's rendezvous."""
+        """Whether this node may come to the current round."""
         invited = self._round.plan_before.invited
         if self._round.invited_only:
             return self.me in invited
@@ -170,39 +206,28 @@ class Cluster:
         # A node that is cut off from the invited ones stays out, unless they are dead.
         return not invited or any(self._ping(invited).values()) or self._heartbeat_has_stopped()
 
-    def _is_overdue(self) -> bool:
-        """Whether the current round has had all the time that it gets to form."""
-        if self._attempt and self._attempt.done() and self._attempt.exception():
-            timeout_s = _FAILED_JOIN_TIMEOUT_S
-        else:
-            timeout_s = rendezvous.timeout_s(self._config)
-        return time.monotonic() - self._round.began > timeout_s
-
-    def _joined(self) -> rendezvous.Joined | None:
-        """The outcome of our rendezvous in the current round, if it has succeeded."""
-        if self._attempt and self._attempt.done() and not self._attempt.exception():
-            return self._attempt.result()
-        return None
-
-    def _become_member(self, members: list[Node], joined: rendezvous.Joined) -> None:
-        self._workers_store = joined.workers_store
+    def _become_member(self, members: list[Node], port: int) -> FormedGroup:
+        if self.me != members[0]:
+            self._workers_store = None
         names = {node.name for node in members}
         if self.me == members[0] and len(names) < len(members):
             self._run.warn("some nodes have the same name; set launch.node to tell them apart")
         self._members = members
-        self._ping_server.lacks_folder = False
+        self._pings.lacks_folder = False
         self._waiting_reason = ""
         self.save_only = self._round.plan_before.save_only
         node_range = self._config.node_range()
         self._monitor = NodeMonitor(
-            self._round, members, self.me, node_range, self._failures, self._ping_server
+            self._round, members, self.me, node_range, self._failures, self._pings
         )
         polling.calm_down(self._run)
+        env = {"MASTER_ADDR": members[0].addr, "MASTER_PORT": str(port)}
+        return FormedGroup(members, env | {"TORCHELASTIC_USE_AGENT_STORE": "True"})
 
     def _wait_outside(self, members: list[Node], wait: Wait) -> None:
         """Ask to join the group that runs without us, or end its round if all members are dead."""
         if self.me in members:
-            self._announce_end()  # the others count on us, but our rendezvous has failed
+            self._announce_end()  # the others count on us, but the store has lost their port
         time.sleep(_OUTSIDE_POLL_S)
         unfit = self._failures.is_unfit()
         has_asked = self._round.waiting_nodes().get(self.me) == unfit  # ask again if that changed
@@ -220,8 +245,10 @@ class Cluster:
             self._log_waiting("cut off")
         elif not has_asked:
             self._round.add_waiting_node(self.me, unfit)
-            network.wake(members)
-            if unfit or self._round.plan_before.search.is_left_out(self.me.id, time.time()):
+            self._pings.wake(members)
+            if unfit or self._round.plan_before.search.is_left_out(
+                self.me.id, self._round.job_time()
+            ):
                 self._log_waiting("unfit")
             else:
                 self._log_waiting("spare" if is_spare else "joining")
@@ -229,10 +256,10 @@ class Cluster:
     def _stand_by(self, members: list[Node], wait: Wait) -> None:
         """Wait while the group is well, with few calls on the store. We ping a member instead."""
         member = random.Random(self.me.id).choice(members)
-        poll = StorePoll(self._round, self._ping_server)
+        poll = StorePoll(self._round, self._pings)
         until = time.monotonic() + _STAND_BY_S
         answered_at = None
-        while network.ping(member):
+        while self._pings.ping(member):
             answered_at = time.monotonic()
             if poll.is_due() and (self._round.has_ended() or not self._round.has_own_request()):
                 break
@@ -284,9 +311,9 @@ class Cluster:
                 self._announce_end()  # first, so that all nodes make their reports at once
                 self._round.promise_report(self.me)
                 ended_at = time.monotonic()
-                nodes = network.neighbours(self._members, self.me)
+                nodes = neighbours(self._members, self.me)
                 nodes.update(self._share_of_waiting_nodes())
-                pings = in_background(functools.partial(network.probe_all, nodes))
+                pings = in_background(functools.partial(self._pings.probe_all, nodes))
                 report = report or make_report()
                 self._complete(report, pings.result())
                 self._round.write_report(self.me, report)
@@ -310,20 +337,20 @@ class Cluster:
     def _announce_end(self) -> None:
         """End the round, and wake the other nodes so that they see it."""
         is_first = self._round.announce_end()
-        if not self._store.is_in_folder:
+        if not self._round.is_in_folder:
             return  # they poll a TCP store often enough
         members = self._round.members() or []
         if is_first:
-            network.wake({*members, *self._round.waiting_nodes()} - {self.me})
+            self._pings.wake({*members, *self._round.waiting_nodes()} - {self.me})
         else:  # the first may be on the other side of a split
-            network.wake(network.neighbours(members, self.me))
+            self._pings.wake(neighbours(members, self.me))
 
-    def _complete(self, report: NodeReport, answers: dict[str, network.Answer]) -> None:
+    def _complete(self, report: NodeReport, answers: dict[str, Answer]) -> None:
         """Add what the launcher knows beyond its workers."""
         report.failures_left = self._failures.left()
-        report.reaches = {node: answer == network.Answer.FULL for node, answer in answers.items()}
+        report.reaches = {node: answer == Answer.FULL for node, answer in answers.items()}
         report.small_packets_only = [
-            node for node, answer in answers.items() if answer == network.Answer.SMALL_PACKETS_ONLY
+            node for node, answer in answers.items() if answer == Answer.SMALL_PACKETS_ONLY
         ]
         was_taken_over = any(_is_takeover(suspect.event) for suspect in report.suspects)
         if was_taken_over and self._takeovers.left() <= 0:
@@ -342,7 +369,7 @@ class Cluster:
 
     def _agree_on_plan(self, members: list[Node], wait: Wait, ended_at: float) -> RestartPlan:
         return agreement.agree_on_plan(
-            self._round, members, self.me, self._config, self._run, wait, ended_at
+            self._round, members, self.me, self._config, self._run, wait, ended_at, self._pings
         )
 
     # Going from round to round.
@@ -376,7 +403,8 @@ class Cluster:
         """Go on to the round that follows from the current round's plan."""
         if self.me.id in plan.blamed:
             self._failures.spend()
-        if any(map(_is_takeover, plan.events)):
+        # The rounds from before we started may be of any age.
+        if self._has_caught_up and any(map(_is_takeover, plan.events)):
             self._takeovers.spend()
         invited_only = plan.save_only or len(plan.invited) >= self._min_nodes
         self._go_to_round(self._round.number + 1, plan, invited_only)
@@ -385,14 +413,15 @@ class Cluster:
         self, number: int, plan_before: RestartPlan, invited_only: bool = False
     ) -> None:
         self._round = Round(self._store, number, plan_before, invited_only)
-        self._attempt = None
+        self._meeting = None
+        self._gives_up_at = self._round.began + self._config.last_call + JOIN_TIMEOUT_S
         polling.wake_up(self._run)
 
     # Shared by the parts above.
 
     def _ping(self, members: list[Node]) -> dict[str, bool]:
         """Ping our neighbours among `members`."""
-        return network.ping_all(network.neighbours(members, self.me))
+        return self._pings.ping_all(neighbours(members, self.me))
 
     @contextlib.contextmanager
     def _tolerating_store_errors(self) -> Iterator[None]:
@@ -405,7 +434,7 @@ class Cluster:
                 with contextlib.suppress(OSError):  # the log may be in the folder that has failed
                     self._run.warn(f"node {self.me.name} cannot reach the rendezvous: {error}")
             self._store_error = str(error)
-            self._ping_server.lacks_folder = self._store.is_in_folder
+            self._pings.lacks_folder = self._round.is_in_folder
             time.sleep(_OUTSIDE_POLL_S)
 
     def _timed_out(self, problem: str) -> LaunchEnded:

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from ft.launcher.cluster import network
 from ft.launcher.cluster.failure_budget import FailureBudget
+from ft.launcher.cluster.pings import Pings
 from ft.launcher.cluster.rounds import Round
 from ft.launcher.node import Node
 
@@ -30,23 +30,23 @@ class StorePoll:
 
     Args:
         round_: The round whose keys are read.
-        ping_server: Knows when another launcher has last woken this one.
+        pings: Knows when another launcher has last woken this one.
         quiet_every_s: The time between two looks at a folder, if nobody wakes this launcher.
     """
 
     def __init__(
         self,
         round_: Round,
-        ping_server: network.PingServer | None,
+        pings: Pings | None,
         quiet_every_s: float = _QUIET_POLL_END_EVERY_S,
     ) -> None:
-        self._ping_server = ping_server
+        self._pings = pings
         self._quiet_every_s = quiet_every_s if round_.is_in_folder else 0
         self._last_look = -math.inf
 
     def is_due(self) -> bool:
         now = time.monotonic()
-        is_awake = self._ping_server and self._last_look < self._ping_server.woken_at + _AWAKE_S
+        is_awake = self._pings and self._last_look < self._pings.woken_at + _AWAKE_S
         if not is_awake and now - self._last_look < self._quiet_every_s:
             return False
         self._last_look = now
@@ -65,7 +65,7 @@ class NodeMonitor:
         me: This node.
         node_range: The smallest and the largest number of nodes in a group.
         failures: This node's recent failures.
-        ping_server: This node's, by which other launchers wake it.
+        pings: This node's, by which other launchers wake it.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class NodeMonitor:
         me: Node,
         node_range: tuple[int, int],
         failures: FailureBudget,
-        ping_server: network.PingServer,
+        pings: Pings,
     ) -> None:
         self.group_ended = False  # another node has said so, or our neighbour does not answer
         self.wants_regroup = False  # to take in a waiting node, or to leave this one out
@@ -84,10 +84,11 @@ class NodeMonitor:
         self._me = me
         self._min_nodes, self._max_nodes = node_range
         self._failures = failures
+        self._pings = pings
         self._missed_pings = 0
         self._was_unfit = False
-        self._end_poll = StorePoll(round_, ping_server)
-        self._waiting_poll = StorePoll(round_, ping_server, _QUIET_POLL_WAITING_EVERY_S)
+        self._end_poll = StorePoll(round_, pings)
+        self._waiting_poll = StorePoll(round_, pings, _QUIET_POLL_WAITING_EVERY_S)
         self._heartbeat_poll = StorePoll(round_, None, _QUIET_HEARTBEAT_EVERY_S)
         self._members_poll = StorePoll(round_, None, _QUIET_KEEP_MEMBERS_EVERY_S)
         self._closed = threading.Event()
@@ -114,7 +115,7 @@ class NodeMonitor:
     def _ping_neighbour(self) -> None:
         """Each node pings the one before it, over the network that the ranks use."""
         neighbour = self._members[self._members.index(self._me) - 1]
-        if neighbour == self._me or network.ping(neighbour):
+        if neighbour == self._me or self._pings.ping(neighbour):
             self._missed_pings = 0
         else:
             self._missed_pings += 1
@@ -135,7 +136,7 @@ class NodeMonitor:
         looks = is_unfit or (is_first and len(self._members) < self._max_nodes)
         if looks and not self.wants_regroup and (has_changed or self._waiting_poll.is_due()):
             is_not_needed = is_unfit and len(self._members) > self._min_nodes
-            if is_not_needed or any(network.ping_all(self._fit_waiting_nodes()).values()):
+            if is_not_needed or any(self._pings.ping_all(self._fit_waiting_nodes()).values()):
                 self.wants_regroup = True
 
     def _fit_waiting_nodes(self) -> list[Node]:
@@ -143,5 +144,5 @@ class NodeMonitor:
         return [
             node
             for node, unfit in self._round.waiting_nodes().items()
-            if not unfit and not search.is_left_out(node.id, time.time())
+            if not unfit and not search.is_left_out(node.id, self._round.job_time())
         ]

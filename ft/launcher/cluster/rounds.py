@@ -1,12 +1,10 @@
 """The keys that the launchers write to their store in each round.
 
-A round is one of torchelastic's rendezvous, the group that it forms, and the restart plan that ends
-it. Each round has a new rendezvous. A reused one would first wait for the dead nodes to time out,
-and then for a last call, even though all surviving nodes are already there.
+In a round the nodes meet, train as one group, and agree on the restart plan that ends it.
 
-    N/arrived     the invited nodes that have come to round N
-    N/complete    whether all of them came in time, so that they need no rendezvous
-    N/store/      the keys of round N's rendezvous
+    N/arrived     the nodes that have come to round N, and those that have left again
+    N/chosen      those of them that are to be the members
+    N/port        where the first of those serves the workers' store
     N/members     the nodes of round N; an empty list if it was given up before it formed
     N/waiting-I   a node that is not a member, and would like to join
     N/ended       some node has seen the group end, and asks all members to report
@@ -16,8 +14,8 @@ and then for a last call, even though all surviving nodes are already there.
     heartbeat     keeps changing while some member is alive. A node that cannot reach the members
                   learns from it whether they are dead, or only cut off from it.
 
-Each node adds its part to `arrived`, `seen` and `reports`. Apart from these, the heartbeat and
-the rendezvous's keys, each key is written once: the first value stays.
+Each node adds its part to `arrived`, `seen` and `reports`. Apart from these and the heartbeat,
+each key is written once: the first value stays.
 """
 
 import time
@@ -25,9 +23,8 @@ import uuid
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from ft.launcher.attribution import NodeReport, RestartPlan
+from ft.launcher.cluster.folder_store import FolderStore
 from ft.launcher.cluster.store import Store
 from ft.launcher.node import Node
 
@@ -56,29 +53,43 @@ class Round:
         self.plan_before = plan_before
         self.invited_only = invited_only
         self.began = time.monotonic()  # when this launcher came to the round
-        self.is_in_folder = store.is_in_folder
+        self.is_in_folder = isinstance(store.backend, FolderStore)
         self._store = store
         self._members: list[Node] | None = None
         self._own_request = ""  # the key of this node's last request to join
 
-    def rendezvous_store(self) -> dist.Store:
-        """A new connection for the round's rendezvous, whose calls may block it for a long time."""
-        return self._store.connect(f"{self.number}/store")
+    def job_time(self) -> float:
+        """About how many seconds the job has run. Nodes whose clocks differ still agree on it."""
+        return self.plan_before.job_time + time.monotonic() - self.began
 
     def arrive(self, node: Node) -> None:
-        self._store.add(f"{self.number}/arrived", node.id)
+        self._store.add(f"{self.number}/arrived", [node, True])
 
-    def count_missing(self) -> int:
-        """How many of the invited nodes have not arrived yet."""
-        arrived = set(self._store.read_added(f"{self.number}/arrived"))
-        return sum(node.id not in arrived for node in self.plan_before.invited)
+    def depart(self, node: Node) -> None:
+        self._store.add(f"{self.number}/arrived", [node, False])
 
-    def decide_complete(self, is_complete: bool) -> None:
-        self._write_once("complete", is_complete)
+    def arrived(self) -> set[Node]:
+        entries = [
+            (Node(*node), came) for node, came in self._store.read_added(f"{self.number}/arrived")
+        ]
+        return {node for node, came in entries if came} - {
+            node for node, came in entries if not came
+        }
 
-    def is_complete(self) -> bool | None:
-        """What the first call of `decide_complete` said, on any node. None until then."""
-        return self._read("complete")
+    def choose(self, nodes: list[Node]) -> None:
+        self._write_once("chosen", nodes)
+
+    def chosen(self) -> list[Node]:
+        """What the first call of `choose` said, on any node. It is empty until then."""
+        return [Node(*node) for node in self._read("chosen") or []]
+
+    def open(self, members: list[Node], port: int) -> None:
+        """Let the chosen nodes start their workers, unless the round has been given up."""
+        self._write_once("port", port)
+        self.write_members(members)
+
+    def port(self) -> int | None:
+        return self._read("port")
 
     def members(self) -> list[Node] | None:
         """The nodes in the order of their ranks; [] if the round was given up; None until then."""
@@ -161,7 +172,7 @@ class Round:
         return GroupHeartbeat(*stored) if stored else GroupHeartbeat(0, "")
 
     def _has(self, name: str) -> bool:
-        return self._store.has(f"{self.number}/{name}")
+        return self._read(name) is not None
 
     def _read(self, name: str) -> Any:
         return self._store.read(f"{self.number}/{name}")

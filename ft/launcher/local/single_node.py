@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from ft.launcher.attribution import NodeReport, RestartPlan, RoundSummary, plan_restart
 from ft.launcher.config import LaunchConfig
-from ft.launcher.coordinator import AssignRanks, FormedGroup, Wait
-from ft.launcher.fixed_rendezvous import FixedRendezvous
+from ft.launcher.coordinator import FormedGroup, Wait
 from ft.launcher.node import Node
 from ft.parallel.group import STORE_FILE
 from ft.records.run_dir import RunDir
@@ -26,11 +25,11 @@ class SingleNode:
     def is_spare(self) -> bool:
         return False
 
-    def form_group(self, assign_ranks: AssignRanks, wait: Wait) -> FormedGroup:
+    def form_group(self, wait: Wait) -> FormedGroup:
         # The workers meet in a file. A TCP store looks each client up in DNS, even on loopback.
         store_file = self._run.path.resolve() / "store"
         store_file.unlink(missing_ok=True)
-        return FormedGroup(assign_ranks(FixedRendezvous.alone()), {STORE_FILE: str(store_file)})
+        return FormedGroup([self.me], {STORE_FILE: str(store_file)})
 
     def ended_elsewhere(self) -> bool:
         return False

@@ -5,28 +5,22 @@ Each node is a thread.
 
 import contextlib
 import socket
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
-import torch.distributed as dist
 
 from ft import LaunchConfig, RunDir
 from ft.launcher.attribution import NodeReport, RestartPlan
-from ft.launcher.cluster import election, membership, network, node_monitor, rendezvous
+from ft.launcher.cluster import election, membership, node_monitor
+from ft.launcher.cluster.folder_store import FolderStore
 from ft.launcher.cluster.membership import Cluster
+from ft.launcher.cluster.pings import Pings
 from ft.launcher.cluster.rounds import Round
-from ft.launcher.cluster.store import Store, in_background
+from ft.launcher.cluster.signing import Signer
+from ft.launcher.cluster.store import Store
+from ft.launcher.cluster.tcp_store import in_background
+from ft.launcher.coordinator import LaunchEnded
 from ft.launcher.node import Node
-
-
-def assign(handler):
-    """Stands in for torchelastic's agent."""
-    info = handler.next_rendezvous()
-    ranks = {"group_rank": info.rank, "group_world_size": info.world_size}
-    return SimpleNamespace(store=info.store, master_addr="127.0.0.1", **ranks)
 
 
 def wait():
@@ -43,7 +37,8 @@ def node(tmp_path):
             config = LaunchConfig(nnodes=nnodes, node=name, timeout=120, **config)
             config.addr = "127.0.0.1"
             run = RunDir(tmp_path)
-            election.ensure_joined(config, run, stack)
+            with election.elect_first_node(config, run, {}, stack):
+                pass
             made = Cluster(config, run, 1, "127.0.0.1")
             return stack.enter_context(contextlib.closing(made))
 
@@ -53,45 +48,37 @@ def node(tmp_path):
 def form(*nodes):
     """Returns each node's place in the group, and the group's size."""
     futures = [start_forming(node) for node in nodes]
-    groups = [future.result().group for future in futures]
-    return sorted((group.group_rank, group.group_world_size) for group in groups)
+    groups = [future.result().members for future in futures]
+    assert groups == groups[:1] * len(nodes)
+    return sorted((groups[0].index(node.me), len(groups[0])) for node in nodes)
 
 
 def start_forming(node):
-    return in_background(lambda: node.form_group(assign, wait))
+    return in_background(lambda: node.form_group(wait))
 
 
-def test_many_nodes_do_not_keep_one_another_from_meeting(monkeypatch):
-    monkeypatch.setattr(rendezvous, "JOIN_TIMEOUT_S", 60)
-    nodes = 64
-    memory = dist.HashStore()
-    store = Store(lambda prefix: dist.PrefixStore(prefix, memory))
-
-    def join(number):
-        round_ = Round(store, 0, RestartPlan(), invited_only=False)
-        me = Node(f"id-{number}", f"node-{number}", "127.0.0.1", 0, 1)
-        return rendezvous.join(round_, me, LaunchConfig(nnodes=str(nodes)), assign).formed.group
-
-    with ThreadPoolExecutor(nodes) as pool:
-        groups = list(pool.map(join, range(nodes)))
-    assert sorted(group.group_rank for group in groups) == list(range(nodes))
+def test_the_first_of_the_chosen_nodes_dies_before_it_opens_the_round(node, monkeypatch):
+    monkeypatch.setattr(membership, "_OPEN_TIMEOUT_S", 0.2)
+    doomed = node("a", "2:3")
+    doomed._round.arrive(doomed.me)
+    assert form(*(node(name, "2:3", last_call=0.2) for name in "bc")) == [(0, 2), (1, 2)]
+    assert doomed.me in doomed._round.chosen()
 
 
-def test_a_node_dies_just_as_the_rendezvous_completes(node):
-    dead = threading.Event()
+def test_a_node_that_leaves_while_it_waits_is_not_counted(node):
+    with pytest.raises(LaunchEnded):
+        node("a", "2").form_group(lambda: True)
+    assert form(node("b", "2"), node("c", "2")) == [(0, 2), (1, 2)]
 
-    def assign_and_die(handler):
-        assign(handler)
-        dead.set()
-        threading.Event().wait()
 
-    def wait_or_die():
-        return threading.Event().wait() if dead.is_set() else wait()
-
-    doomed = node("x", "2:3")
-    in_background(lambda: doomed.form_group(assign_and_die, wait_or_die))
-    assert form(node("a", "2:3"), node("b", "2:3")) == [(0, 2), (1, 2)]
-    assert dead.is_set()
+def test_a_new_node_is_not_charged_for_the_takeovers_of_the_past(node):
+    old = node("a", "1:2")
+    for number in range(3):
+        takeover = RestartPlan(events=[{"event": "failure", "raised": "Superseded"}])
+        Round(old._store, number, RestartPlan(), invited_only=False).propose_plan(takeover)
+    new = node("b", "1:2", last_call=0.1)
+    form(new)
+    assert new._takeovers.left() == membership._MOST_TAKEOVERS
 
 
 def test_a_spare_takes_over_when_every_member_is_gone(node, tmp_path, monkeypatch):
@@ -107,15 +94,17 @@ def test_a_spare_takes_over_when_every_member_is_gone(node, tmp_path, monkeypatc
 def test_a_spare_starts_no_second_group_when_the_store_is_lost(node, tmp_path, monkeypatch):
     members = [node(name, "1:2") for name in "ab"]
     form(*members)
-    monkeypatch.setattr(rendezvous, "JOIN_TIMEOUT_S", 0)
+    monkeypatch.setattr(membership, "JOIN_TIMEOUT_S", 0)
     spare = start_forming(node("s", "1:2", last_call=0.1))
     (folder,) = tmp_path.glob("rendezvous/*")
     for loss in range(2):
-        while not (folder / "0" / "waiting-0@1").exists():
+        while not (folder / "0" / "waiting-0").exists():
             assert not spare.done()
             wait()
         folder.rename(tmp_path / f"lost-{loss}")
-    assert len(Store.in_folder(tmp_path / "lost-1").read("0/members")) == len(members)
+    assert len(
+        Store(FolderStore(tmp_path / "lost-1"), Signer(tmp_path), folder.name).read("0/members")
+    ) == len(members)
 
 
 def test_a_node_that_waits_for_more_saves_before_it_leaves(node):
@@ -129,7 +118,7 @@ def test_a_node_that_waits_for_more_saves_before_it_leaves(node):
         wait()
         return True
 
-    assert a.form_group(assign, wait_and_leave).group.group_world_size == 1
+    assert a.form_group(wait_and_leave).members == [a.me]
     assert a.save_only
 
 
@@ -155,11 +144,18 @@ def test_news_reaches_nodes_that_no_longer_poll_the_folder(node, monkeypatch):
     assert not plan.result().events
 
 
-def test_a_process_that_does_not_run_does_not_answer():
-    with contextlib.closing(network.PingServer("127.0.0.1")) as server:
-        live = Node(server.id, "a", "127.0.0.1", server.port, 1)
-        assert network.ping(live)
-        assert not network.ping(live._replace(id="the launcher that had the port before"))
-    assert not network.ping(live)
+def test_only_a_running_launcher_of_this_job_gets_and_gives_an_answer(tmp_path):
+    (tmp_path / "other").mkdir()
+    with (
+        contextlib.closing(Pings("127.0.0.1", Signer(tmp_path))) as pings,
+        contextlib.closing(Pings("127.0.0.1", Signer(tmp_path / "other"))) as stranger,
+    ):
+        live = Node(pings.id, "a", "127.0.0.1", pings.port, 1)
+        assert pings.ping(live)
+        assert not pings.ping(live._replace(id="the launcher that had the port before"))
+        assert not stranger.ping(live)
+        stranger.id = live.id
+        assert not pings.ping(live._replace(port=stranger.port))
+    assert not pings.ping(live)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
-        assert not network.ping(live._replace(port=frozen.getsockname()[1]))
+        assert not pings.ping(live._replace(port=frozen.getsockname()[1]))

@@ -13,7 +13,7 @@ from ft.base import durable
 from ft.base.errors import Stopped
 from ft.launcher.cluster import addresses, election
 from ft.launcher.cluster.election import elect_first_node
-from ft.launcher.cluster.store import in_background
+from ft.launcher.cluster.tcp_store import in_background
 from ft.parallel.group import interface_variables
 from ft.records import presence, run_lock
 

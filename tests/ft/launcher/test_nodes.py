@@ -1,9 +1,10 @@
 """Several launchers on loopback, each with a folder of its own for snapshots."""
 
 import shutil
+import sys
 
 import pytest
-from support import BLOCKING, field, flip_bit, inject, saves
+from support import BLOCKING, ROOT, field, flip_bit, inject, saves
 
 from ft import harness
 
@@ -81,3 +82,13 @@ def test_a_damaged_shard_comes_from_its_replica(nodes, reference, tmp_path):
 def test_too_few_nodes_wait_and_then_stop(run):
     outcome = run("launch.addr=127.0.0.1", "launch.nnodes=2", "launch.timeout=0.5", status=75)
     assert "too few nodes for launch.nnodes=2" in outcome.output
+
+
+def test_nodes_whose_clocks_are_a_day_apart_train_together(nodes, reference):
+    ahead = "import time; now = time.time; time.time = lambda: now() + 86400"
+    program = f"{ahead}; import sys, train; sys.exit(train.main())"
+    (a,) = nodes("a", "launch.nnodes=2", inject(("kill", 0, 5)))
+    (b,) = nodes("b", "launch.nnodes=2", command=[sys.executable, "-c", program], cwd=ROOT)
+    for node in a, b:
+        assert node.wait() == 0, node.output()
+    assert harness.first_difference(reference, a.run.path) is None

@@ -8,20 +8,25 @@ import threading
 import pytest
 from support import private_namespace
 
-from ft.launcher.cluster import network
-from ft.launcher.cluster import store as store_module
+from ft.launcher.cluster import network, tcp_store
 from ft.launcher.cluster.folder_store import FolderStore
-from ft.launcher.cluster.store import Store, in_background
+from ft.launcher.cluster.signing import Signer
+from ft.launcher.cluster.store import Store
+from ft.launcher.cluster.tcp_store import TcpStore, in_background
 
 
 @pytest.fixture(params=["folder", "tcp"])
 def open_store(request, tmp_path):
-    """Each call opens the same store, as another node would."""
-    if request.param == "folder":
-        yield lambda: Store.in_folder(tmp_path)
-    else:
-        server = network.serve_store("127.0.0.1")
-        yield lambda: Store.at_endpoint(f"127.0.0.1:{server.port}", "launch")
+    """Each call opens the same store, as another node with that run folder would."""
+    server = network.serve_store("127.0.0.1")
+
+    def open_store(run_folder=tmp_path):
+        backend = FolderStore(tmp_path / "store")
+        if request.param == "tcp":
+            backend = TcpStore(f"127.0.0.1:{server.port}", "launch")
+        return Store(backend, Signer(run_folder), "launch")
+
+    return open_store
 
 
 def at_the_same_time(calls):
@@ -53,35 +58,41 @@ def test_an_overwritten_key_has_its_last_value_and_adds_no_files(open_store, tmp
     for number in range(20):
         writer.overwrite("heartbeat", number)
         assert reader.read("heartbeat") == number
-    assert len(list(tmp_path.iterdir())) <= 1
+    assert len(list(tmp_path.glob("store/*"))) <= 1
 
 
-def test_of_many_that_replace_one_value_just_one_succeeds(tmp_path):
-    FolderStore(tmp_path, 60).set("a/key", "old")
-    attempts = [
-        functools.partial(FolderStore(tmp_path, 60).compare_set, "a/key", "old", new)
-        for new in "1234"
-    ]
-    found = set(at_the_same_time(attempts))
-    assert found == {FolderStore(tmp_path, 60).get("a/key")} != {b"old"}
+def test_a_process_without_the_run_folder_can_neither_join_nor_steer(open_store, tmp_path):
+    (tmp_path / "other").mkdir()
+    ours, stranger = open_store(), open_store(tmp_path / "other")
+    assert (tmp_path / "secret").stat().st_mode & 0o077 == 0
+    ours.add("0/arrived", "a")
+    stranger.add("0/arrived", "x")
+    assert ours.read_added("0/arrived") == ["a"]
+
+    ours.write_once("0/ended", True)
+    stranger.write_once("0/plan", {})
+    stranger.backend.write_once("1/ended", stranger.backend.read("0/ended"))
+    for key in "0/plan", "1/ended":
+        with pytest.raises(OSError, match="not written by a launcher of this job"):
+            ours.read(key)
 
 
 def test_a_call_to_a_frozen_server_times_out(monkeypatch):
-    monkeypatch.setattr(store_module, "STORE_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(tcp_store, "CALL_TIMEOUT_S", 0.1)
     thaw = threading.Event()
-    store = Store(lambda prefix: thaw.wait(), endpoint="frozen:1")
+    monkeypatch.setattr(TcpStore, "connect", lambda _: thaw.wait())
     with pytest.raises(OSError, match="frozen:1: it does not answer"):
-        store.read("key")
+        TcpStore("frozen:1", "launch").read("key")
     thaw.set()
 
 
 CONNECT_WITH_A_SILENT_NAME_SERVER = """
 import multiprocessing, socket
-from ft.launcher.cluster import network, store
+from ft.launcher.cluster import network, tcp_store
 
 def connect(ports):
-    store.STORE_TIMEOUT_S = 0.5
-    store.Store.at_endpoint(f"127.0.0.1:{ports.get()}", "launch").connect("0/store")
+    tcp_store.CALL_TIMEOUT_S = 0.5
+    tcp_store.TcpStore(f"127.0.0.1:{ports.get()}", "launch").connect()
 
 name_server = socket.socket(type=socket.SOCK_DGRAM)
 name_server.bind(("127.0.0.1", 53))
