@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,10 @@ fork_server.fork_now = lambda: None  # a copy of pytest would keep one test's pa
 # Under nohup SIGHUP is ignored, and the jobs would inherit that. They do not inherit a handler.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -126,7 +126,7 @@ def folder_of_the_release(config):
         ("text", "splits", "4207acb5fc384f64483e68025d559e37", "Git LFS"),
         ("text", "dump", "d4e4294699279d795b424466ff00fbe6", "JSON Lines"),
         ("tokens", "ids.pkl", "a5a83951d9d6cfb5d9732255e6c0d9f4", "a pickle"),
-        ("tokens", "arrays", "c0693476b38844523205b0adabf9637f", 43),
+        ("tokens", "arrays", "c0693476b38844523205b0adabf9637f", "mask.bin says which tokens"),
     ],
 )
 def test_only_version_1_reads_as_the_release_did(
@@ -136,11 +136,8 @@ def test_only_version_1_reads_as_the_release_did(
     open_copy("format1-misread", tmp_path, monkeypatch)
     config = data.DataConfig(source, path, cache_dir="cache")
     assert data.prepare(config, reading=Reading(version=1)).fingerprint == fingerprint
-    if isinstance(now, int):
-        assert data.prepare(config).tokens == now
-    else:
-        with pytest.raises(data.CorpusError, match=now):
-            data.prepare(config)
+    with pytest.raises(data.CorpusError, match=now):
+        data.prepare(config)
 
 
 def test_version_2_takes_a_corpus_of_the_release_only_if_it_was_read_rightly(tmp_path, monkeypatch):

@@ -86,4 +86,4 @@ def test_the_commands_that_need_a_gpt_refuse_it_in_one_line(own_run, ftgpt, tmp_
 
 def test_init_from_refuses_it(own_run, run):
     output = run(f"run.init_from={own_run.path}", status=2).output
-    assert f"error: run.init_from: {own_run.path} is not a run of `ftgpt train`" in output
+    assert f"error: {own_run.path} is not a run of `ftgpt train`" in output

@@ -7,6 +7,7 @@ of the time that a restart takes.
 import contextlib
 import ctypes
 import fcntl
+import gc
 import json
 import multiprocessing
 import os
@@ -237,6 +238,7 @@ def _main(
     args: Sequence[Any],
 ) -> None:
     """The first function that runs in the child."""
+    gc.freeze()  # or the garbage collector would walk, and so copy, all that the server imported
     _die_when_closed(kill_pipe)
     # The parent learns of our death when the connection closes. So no process that we start may
     # inherit the connection and keep it open.

@@ -84,7 +84,7 @@ def fork_now() -> None:
         alive_read, alive_write = os.pipe()  # the server exits when the write end closes
         with contextlib.suppress(OSError):
             sys.stdout.flush()
-        gc.freeze()  # or each worker's garbage collector would write to, and so copy, every page
+        gc.freeze()  # or the launcher's garbage collector would write to, and so copy, every page
         server_pid = os.fork()
         if server_pid == 0:
             _serve(listener, alive_read, alive_write)

@@ -383,10 +383,11 @@ def damage_each_file(group, root):
         )
 
     state = Stamped(group)
-    whole = root / "whole"
-    _, checkpoints = resume(group, whole, settings(whole), {"state": state})
+    folder, whole = root / "run", root / "whole"
+    _, checkpoints = resume(group, folder, settings(folder), {"state": state})
     for step in 1, 2, 3:
         make_step(group, state, checkpoints, step)
+    group.lead(lambda: str(shutil.copytree(folder, whole)))
     rng = random.Random(0)
     outcomes = []
     damages = [
@@ -400,8 +401,9 @@ def damage_each_file(group, root):
         files += whole.glob("checkpoints/*/*")
         files = [f.relative_to(whole) for f in sorted(files) if not set(f.parts) & set(lost)]
         for file, damage in itertools.product(files, damages):
-            folder = root / str(len(outcomes))
+            group.gather(None)  # a barrier: rank 1 must have finished with the last damage
             if group.rank == 0:
+                shutil.rmtree(folder)
                 shutil.copytree(whole, folder, ignore=shutil.ignore_patterns(*lost))
                 damage(folder / file)
             group.gather(None)  # a barrier: rank 1 must not look before the damage is done

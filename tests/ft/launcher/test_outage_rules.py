@@ -8,7 +8,7 @@ import pytest
 from ft import Exit, RunDir
 from ft.base.errors import Stopped
 from ft.launcher import outage
-from ft.launcher.attribution import NodeReport, RoundSummary, Symptom, plan_restart
+from ft.launcher.attribution import NodeReport, RoundSummary, Suspect, Symptom, plan_restart
 from ft.launcher.node import Node
 from ft.launcher.progress import Progress
 from ft.records import backlog, jsonl
@@ -49,7 +49,7 @@ def test_an_outage_on_one_node_blames_nobody_and_outweighs_a_refusal():
     a, b = (Node(name, name, "127.0.0.1", 0, 1) for name in "ab")
     event = {"event": "failure", "rank": 0, "cause": "could not use run.dir"}
     reports = {
-        "a": NodeReport([Symptom.FAILED], event, outage=True, reaches={"b": True}),
+        "a": NodeReport([Suspect([Symptom.FAILED], event)], outage=True, reaches={"b": True}),
         "b": NodeReport(status=Exit.GAVE_UP, refusal="cannot save step 9", out_of_restarts=True),
     }
     plan = plan_restart(RoundSummary([a, b], reports), 2, 2)

@@ -23,7 +23,7 @@ def test_hsdp_resumes_exactly_and_its_checkpoints_fit_any_layout(run, reference)
     assert harness.first_difference(calm.path, hurt.path) is None
 
     before = harness.final_state(calm.path)
-    for steps, layout in (13, ["launch.nproc=3"]), (14, HSDP):
+    for steps, layout in (13, ["launch.nproc=3", "parallel.replicas=1"]), (14, HSDP):
         run(*layout, f"train.steps={steps}", "optim.lr=0")
         after = harness.final_state(hurt.path)
         assert all(after[name].equal(before[name]) for name in before if name.startswith("model."))
