@@ -1,6 +1,6 @@
 """Compares ftgpt with the baselines on the CPU: `python -m bench [MEASURE ...]`.
 
-It prints the tables of docs/performance.md. Run nothing else on the machine meanwhile.
+It prints the tables of docs/performance.md and bench/README.md. Run nothing else meanwhile.
 """
 
 import argparse

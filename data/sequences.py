@@ -52,7 +52,7 @@ class Sequences:
             raise CorpusError(
                 f"the corpus is too small: {split_by} {train_tokens:,} tokens to train on "
                 f"and {corpus.tokens - train_tokens:,} held out, and each part needs more than "
-                f"model.block_size={block_size}"
+                f"model.block_size={block_size}. Give more text, or lower that"
             )
         chooses_held_out = config.val_fraction > 0 and not corpus.held_out
         self.holds_out_the_end = chooses_held_out and config.val_split == "end"

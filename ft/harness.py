@@ -19,7 +19,7 @@ from safetensors.torch import load
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.tiers.storage import Storage
 from ft.records import jsonl
-from ft.records.logs import SOURCE_PREFIXES
+from ft.records.metric_rows import SOURCE_PREFIXES
 from ft.records.run_dir import RunDir
 
 __all__ = ["Job", "final_state", "first_difference"]

@@ -16,8 +16,8 @@ from ft.chaos.local_cluster import Overrides
 from ft.chaos.settings import TrialSettings, nodes_that_fit
 from ft.entry import branch
 from ft.harness import Job
-from ft.records.decisions import read_history
-from ftgpt import command_line, composing, corpora, preflight, replay, resume
+from ftgpt import command_line, composing, corpora, replay, resolve, resume_checks
+from ftgpt.stored_run import StoredRun
 
 TRAIN = [sys.executable, train.__file__]
 RESUME = [sys.executable, "-P", "-m", "ftgpt", "resume"]  # -P: import nothing from here
@@ -65,10 +65,11 @@ def plan_branch(
             place = Path(override.removeprefix("run.dir=")).expanduser()
     overrides = [override for override in overrides if not override.startswith("run.dir=")]
 
-    cfg = resume.config_of_branch(parent, step, overrides)
-    preflight.check_fixed_keys(cfg, parent)
+    stored = StoredRun.read(parent)
+    cfg = resolve.for_branch(stored, step, overrides).config
+    resume_checks.check_fixed_keys(cfg, stored)
     settings = dataclasses.replace(
-        _settings_of(cfg), first_step=step, has_even_positions=_has_even_positions(parent, cfg)
+        _settings_of(cfg), first_step=step, has_even_positions=_has_even_positions(stored, cfg)
     )
     drawn = schedule.draw(settings, seed, count, cfg.train.steps, kinds)
 
@@ -82,12 +83,11 @@ def plan_branch(
     return _trial(command, folder, settings, drawn, repeat)
 
 
-def _has_even_positions(run: ft.RunDir, cfg: Config) -> bool:
-    first_batch = run.first_config()["train"]["global_batch"]
-    return cfg.train.global_batch == first_batch and not any(
+def _has_even_positions(run: StoredRun, cfg: Config) -> bool:
+    return cfg.train.global_batch == run.first.train.global_batch and not any(
         row["kind"] in ("skip", "noise", "resize")
         or "train.global_batch" in row.get("settings", {})
-        for row in read_history(run).decisions
+        for row in run.history.decisions
     )
 
 

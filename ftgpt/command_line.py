@@ -1,33 +1,18 @@
 """From a command's arguments to a checked `Config`, and from a refusal to an exit status."""
 
+import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from configs import keys
 from configs.schema import Config
-from ft import Exit, InputError
+from ft import Exit, InputError, RunDir
 from ft.base import streams
 from ft.entry import entry
 from ft.entry.entry import status_of
-from ftgpt import composing, init_from, run_settings, sweep
-from ftgpt.validate import validate
-
-
-@dataclass
-class Request:
-    """What a command asks of one run.
-
-    Args:
-        config: The whole config.
-        named: The keys and groups that the command line names.
-        notes: What the config has taken from a run's folder, in words for the user.
-    """
-
-    config: Config
-    named: set[str]
-    notes: Sequence[str] = ()
+from ftgpt import composing, init_from, resolve, sweep
+from ftgpt.resolve import Request
+from ftgpt.stored_run import StoredRun
 
 
 def run(command: Callable[[Request], int], *, resumes: bool = True) -> int:
@@ -80,15 +65,7 @@ def parse_all(arguments: Sequence[str], resumes: bool = True) -> list[Request]:
 
 
 def _request_for(point: composing.Composed, resumes: bool) -> Request:
-    named = composing.named_keys(point.overrides)
-    begun = run_settings.begun_run(point.values["run"]["dir"]) if resumes else None
+    begun = StoredRun.if_begun(RunDir(point.values["run"]["dir"])) if resumes else None
     notes = init_from.adopt(point, begun)
-    config = composing.typed(point.values)
-    if begun:
-        kept = run_settings.settings_to_keep(config, point, begun)
-        config = keys.replace(config, kept)
-        notes += run_settings.notes_on(kept, begun)
-        if run_settings.named_so_far(begun) is None:
-            named |= kept.keys()  # an earlier command must have named them
-    validate(config)
-    return Request(config, named, notes)
+    request = resolve.for_train(point, begun)
+    return dataclasses.replace(request, notes=[*notes, *request.notes])

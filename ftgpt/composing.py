@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import functools
 import io
+import math
 import os
 import re
 import shlex
@@ -107,6 +108,12 @@ class Composed:
 def named_keys(overrides: Sequence[str]) -> set[str]:
     """The keys and the groups that these overrides set or delete."""
     return {override.partition("=")[0].lstrip("+~") for override in overrides}
+
+
+def as_override(value: Any) -> str:
+    """Write a value as it is typed after `key=`."""
+    in_a_list = yaml.safe_dump([value], default_flow_style=True, width=math.inf)
+    return in_a_list.strip()[1:-1]
 
 
 def compose(arguments: Sequence[str]) -> list[Composed]:

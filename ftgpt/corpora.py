@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from data.reading import Reading
 from data.tokenizer import NoTokenizer, give_the_same_ids, stored_tokenizer
 from ft import InputError, RunDir
 from ft.base.remote import UnreachableError
-from ft.records.decisions import read_history
-from ftgpt import source_records
+from ftgpt import resolve, resume_checks
 from ftgpt.source_records import SourceRecord
+from ftgpt.stored_run import StoredRun
 
 Data = Corpus | Mixture
 
@@ -28,53 +28,67 @@ def prepare(config: DataConfig) -> Data:
     return data.prepare_mixture(config) if config.source == "mix" else data.prepare(config)
 
 
-def open_for_run(config: DataConfig, run: RunDir, last_used: DataConfig | None = None) -> Data:
+def open_for_run(
+    config: DataConfig, run: RunDir, begun: StoredRun | None, last_used: DataConfig | None = None
+) -> Data:
     """Prepare a run's data. Call `check` next.
 
     Args:
         config: Where the data is.
-        run: The run, which need not have begun.
+        run: The run's folder.
+        begun: The run, if it has begun. It then keeps its tokenizer, and how its files were read.
         last_used: The settings of the run's last launch. If a corpus still has those settings, its
             prepared folder is tried first, so its text may be gone.
     """
+    own_copy = _own_tokenizer(config, begun, last_used) if begun else None
     if config.source == "mix":
-        return _open_mixture(config, run, last_used)
+        mixture = _open_mixture(config, run, begun.sources if begun else {}, last_used, own_copy)
+        if not begun:
+            return mixture
+        # Without a tokenizer, the vocabulary would follow the sources' largest id.
+        return dataclasses.replace(mixture, vocab_size=begun.environment["data"]["vocab_size"])
+    if not begun:
+        return data.prepare(config, [run.path])
+    first = begun.environment["data"]
     if config == last_used:
-        first = run.environment()["data"]
         with contextlib.suppress(CorpusError):
             return _open_prepared(first["folder"], first["fingerprint"], config, run)
-    own_copy = _own_tokenizer(config, run, last_used)
-    return data.prepare(config, [run.path], reading=_reading_of(run), tokenizer_json=own_copy)
+    reading = Reading.from_record(first.get("reading"))
+    return data.prepare(config, [run.path], reading=reading, tokenizer_json=own_copy)
 
 
-def _own_tokenizer(config: DataConfig, run: RunDir, last_used: DataConfig | None) -> str | None:
+def open_for_reading(run: StoredRun, overrides: Sequence[str] = ()) -> tuple[Config, Data]:
+    """Return a run's config and checked data. The overrides may say where the data is now."""
+    request = resolve.for_reading(run, overrides)
+    resume_checks.check(request.config, run)
+    corpus = open_for_run(request.config.data, run.folder, run, request.last_data)
+    check(request.config, corpus, run)
+    return request.config, corpus
+
+
+def _own_tokenizer(config: DataConfig, run: StoredRun, last_used: DataConfig | None) -> str | None:
     """Return the run's copy of its tokenizer, unless `data.tokenizer` now names another.
 
     So the run keeps its tokens after the original has changed or gone.
     """
-    if not (config.tokenizer and run.has_begun() and run.tokenizer_file.exists()):
-        return None
-    names = [run.first_config()["data"]["tokenizer"], last_used and last_used.tokenizer]
-    if config.tokenizer not in names:
+    names = [run.first.data.tokenizer, last_used and last_used.tokenizer]
+    if not config.tokenizer or config.tokenizer not in names:
         return None
     try:
-        definition = run.tokenizer_file.read_text(encoding="utf-8")
+        definition = run.folder.tokenizer_file.read_text(encoding="utf-8")
         json.loads(definition)
-    except ValueError:  # it is damaged, so the original must serve
+    except (FileNotFoundError, ValueError):  # it is lost or damaged, so the original must serve
         return None
     return definition
 
 
-def _reading_of(run: RunDir) -> Reading:
-    """Return how the run's corpus was read at its first launch. A new run has every correction."""
-    if not run.has_begun():
-        return Reading()
-    return Reading.from_record(run.environment()["data"].get("reading"))
-
-
-def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None) -> Mixture:
-    records = source_records.read(run) if run.has_begun() else {}
-    own_copy = _own_tokenizer(config, run, last_used)
+def _open_mixture(
+    config: DataConfig,
+    run: RunDir,
+    records: Mapping[str, SourceRecord],
+    last_used: DataConfig | None,
+    own_copy: str | None,
+) -> Mixture:
     corpora = {}
     for name in config.mix:
         if name in records and last_used and _is_at_the_same_place(name, config, last_used):
@@ -91,8 +105,6 @@ def _open_mixture(config: DataConfig, run: RunDir, last_used: DataConfig | None)
         with contextlib.suppress(CorpusError, UnreachableError):
             corpus = _open_dropped_source(name, records[name], as_before, run, own_copy)
             mixture = mixture.with_dropped_source(name, corpus, as_before.of_source(name))
-    if records:  # without a tokenizer, the vocabulary would follow the sources' largest id
-        mixture = dataclasses.replace(mixture, vocab_size=run.environment()["data"]["vocab_size"])
     return mixture
 
 
@@ -140,21 +152,7 @@ def identity(corpus: Data) -> dict[str, Any]:
     }
 
 
-def check_same_kind(config: DataConfig, run: RunDir) -> None:
-    """Refuse a mixture in a run that began on a single corpus, and the reverse."""
-    if source_records.has_mixture(run) and config.source != "mix":
-        raise InputError(
-            f"{run.path} trains on a mixture, and this command lacks data=mix. "
-            f"`ftgpt resume {run.path}` goes on with the run's own settings"
-        )
-    if not source_records.has_mixture(run) and config.source == "mix":
-        raise InputError(
-            f"{run.path} began on a single corpus, so it cannot go on with data=mix. To train its "
-            f"weights on a mixture, set another run.dir, and add run.init_from={run.path}"
-        )
-
-
-def check(config: Config, run: RunDir, corpus: Data, is_recorded: bool) -> None:
+def check(config: Config, corpus: Data, run: StoredRun | None) -> None:
     """Refuse data that does not fit the model, or that differs from what the run has recorded."""
     data.stream_of(corpus, config.data, config.model.block_size, config.seed)  # refuses a tiny one
     if (config.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
@@ -166,21 +164,21 @@ def check(config: Config, run: RunDir, corpus: Data, is_recorded: bool) -> None:
         )
     if config.model.document_mask:
         _check_document_mask(config, run, corpus)
-    if not is_recorded:
+    if not run:
         return
     if isinstance(corpus, Mixture):
         _check_sources(config, run, corpus)
-    elif run.environment()["data"]["fingerprint"] != corpus.fingerprint:
-        before = keys.flatten({"data": run.first_config()["data"]})
+    elif run.environment["data"]["fingerprint"] != corpus.fingerprint:
+        before = keys.flatten({"data": dataclasses.asdict(run.first.data)})
         now = keys.flatten({"data": dataclasses.asdict(config.data)})
-        changes = keys.changes(before, {key: now[key] for key in before})
+        changes = keys.changes(before, now)
         raise InputError(
             f"{run.path} cannot resume on another corpus: {changes or 'its content has changed'}. "
             + _how_to_get_the_old_tokens(config.data, run)
         )
 
 
-def _check_document_mask(config: Config, run: RunDir, corpus: Data) -> None:
+def _check_document_mask(config: Config, run: StoredRun | None, corpus: Data) -> None:
     config.model.check_document_mask()
     tokenizer = corpus.tokenizer()
     if isinstance(tokenizer, NoTokenizer):
@@ -189,8 +187,8 @@ def _check_document_mask(config: Config, run: RunDir, corpus: Data) -> None:
             "tokenizer. Set data.tokenizer to the one that made them"
         )
     # Token files keep their fingerprint under another tokenizer, but the masks would change.
-    if run.has_begun() and run.tokenizer_file.exists():
-        first = stored_tokenizer(run.tokenizer_file).end_of_text
+    if run and run.folder.tokenizer_file.exists():
+        first = stored_tokenizer(run.folder.tokenizer_file).end_of_text
         if first != tokenizer.end_of_text:
             raise InputError(
                 f"{run.path} cannot resume: the end-of-text id was {first} and is now "
@@ -198,12 +196,12 @@ def _check_document_mask(config: Config, run: RunDir, corpus: Data) -> None:
             )
 
 
-def _how_to_get_the_old_tokens(config: DataConfig, run: RunDir) -> str:
+def _how_to_get_the_old_tokens(config: DataConfig, run: StoredRun) -> str:
     """Advise the run's first corpus only if it is whole. Otherwise, name the file that is not."""
-    recorded = run.environment()["data"]
+    recorded = run.environment["data"]
     if problem := _why_unusable(recorded["folder"], recorded["fingerprint"], config, run):
-        first = run.first_config()["data"]
-        source = first["path"] or first["url"] or f"data={first['source']}"
+        first = run.first.data
+        source = first.path or first.url or f"data={first.source}"
         return (
             f"The old tokens cannot be read: {problem}. "
             f"Set run.dir, or go back to the first `data` settings and the original {source}"
@@ -214,9 +212,9 @@ def _how_to_get_the_old_tokens(config: DataConfig, run: RunDir) -> str:
     )
 
 
-def _why_unusable(folder: str, fingerprint: str, config: DataConfig, run: RunDir) -> str | None:
+def _why_unusable(folder: str, fingerprint: str, config: DataConfig, run: StoredRun) -> str | None:
     try:
-        old = _open_prepared(folder, fingerprint, config, run)
+        old = _open_prepared(folder, fingerprint, config, run.folder)
         if old.in_place:  # the user's own files, which are the likely cause
             old.check_tokens()
     except CorpusError as error:
@@ -224,18 +222,18 @@ def _why_unusable(folder: str, fingerprint: str, config: DataConfig, run: RunDir
     return None
 
 
-def _has_the_first_tokenizer(mixture: Mixture, run: RunDir) -> bool:
-    if mixture.tokenizer_identity() == run.environment()["data"]["tokenizer"]:
+def _has_the_first_tokenizer(mixture: Mixture, run: StoredRun) -> bool:
+    if mixture.tokenizer_identity() == run.environment["data"]["tokenizer"]:
         return True
-    return give_the_same_ids(mixture.tokenizer(), stored_tokenizer(run.tokenizer_file))
+    return give_the_same_ids(mixture.tokenizer(), stored_tokenizer(run.folder.tokenizer_file))
 
 
-def _check_sources(config: Config, run: RunDir, mixture: Mixture) -> None:
+def _check_sources(config: Config, run: StoredRun, mixture: Mixture) -> None:
     if not _has_the_first_tokenizer(mixture, run):
-        first = run.first_config()["data"]["tokenizer"] or "null"
+        first = run.first.data.tokenizer or "null"
         raise InputError(
             f"{run.path} cannot resume with another tokenizer. It began with "
-            f"data.tokenizer={first}, and keeps a copy as {run.tokenizer_file}"
+            f"data.tokenizer={first}, and keeps a copy as {run.folder.tokenizer_file}"
         )
     rows = config.model.vocab_size or mixture.vocab_size
     for name, corpus in mixture.corpora.items():
@@ -245,9 +243,8 @@ def _check_sources(config: Config, run: RunDir, mixture: Mixture) -> None:
                 f"{run.path} only up to {rows - 1}"
             )
 
-    records = source_records.read(run)
     for name in sorted(config.data.mix.keys() & _sources_with_weight(run)):
-        record = records[name]
+        record = run.sources[name]
         if mixture.corpora[name].fingerprint != record.fingerprint:
             problem = f"{run.path} cannot resume: the source {name} has other tokens than before"
             advice = "Put the old files back"
@@ -261,10 +258,10 @@ def _check_sources(config: Config, run: RunDir, mixture: Mixture) -> None:
             )
 
 
-def _sources_with_weight(run: RunDir) -> set[str]:
+def _sources_with_weight(run: StoredRun) -> set[str]:
     """Return the sources that the run has ever given a weight. Any other may still be replaced."""
-    first = keys.stored_values(run.first_config(), keys.Kind.DECISION)
-    changes = [row["settings"] for row in read_history(run).decisions if "settings" in row]
+    first = keys.values(run.first, keys.Kind.DECISION)
+    changes = [row["settings"] for row in run.history.decisions if "settings" in row]
     names = set()
     for settings in first, *changes:
         for weights in keys.weights_in(settings), *(p["weights"] for p in _phases_in(settings)):

@@ -29,15 +29,16 @@ from ft.parallel import sharding
 from ft.parallel.group import Group
 from ft.records.place import has_run
 from ft.records.settings import show
-from ftgpt import composing, run_settings
+from ftgpt import composing
 from ftgpt.composing import Composed
 from ftgpt.corpora import Data
+from ftgpt.stored_run import StoredRun, first_config
 
 HUB_PREFIX = "hf:"
 _NO_CHAT_SETTINGS = (None, None)
 
 
-def adopt(point: Composed, begun: ft.RunDir | None) -> list[str]:
+def adopt(point: Composed, begun: StoredRun | None) -> list[str]:
     """Give a config the model keys and the tokenizer of the weights that it starts from.
 
     Keys that the user has set stay. Returns a note of what a new run has taken from another run.
@@ -49,7 +50,7 @@ def adopt(point: Composed, begun: ft.RunDir | None) -> list[str]:
     """
     values = point.values
     source = values["run"]["init_from"]
-    if not source or (begun and begun.first_config()["run"]["init_from"] != source):
+    if not source or (begun and begun.first.run.init_from != source):
         return []  # the second is a change of a fixed key, which the launch refuses
     is_published = source.startswith(HUB_PREFIX)
     data_values = values["data"]
@@ -61,7 +62,7 @@ def adopt(point: Composed, begun: ft.RunDir | None) -> list[str]:
         published = gpt.Pretrained(source.removeprefix(HUB_PREFIX))
         model, tokenizer = asdict(published.config()), published.tokenizer()
     elif parent := _parent_of(source):
-        model = asdict(run_settings.first(parent).model) | {"mask_shows_bos": True}
+        model = asdict(first_config(parent).model) | {"mask_shows_bos": True}
         tokenizer = _tokenizer_of(parent)
     else:
         _require_own_model_and_tokenizer(source, point, needs_tokenizer)
@@ -145,14 +146,15 @@ def _require_own_model_and_tokenizer(source: str, point: Composed, needs_tokeniz
         )
 
 
-def _recorded_model_and_tokenizer(source: str, run: ft.RunDir) -> tuple[dict[str, Any], str | None]:
-    first = run_settings.first(run)
-    model = asdict(run_settings.in_force(run).model)
-    tokenizer = first.data.tokenizer
-    pinned = run.environment()["init_from"]
+def _recorded_model_and_tokenizer(source: str, run: StoredRun) -> tuple[dict[str, Any], str | None]:
+    model = asdict(run.config().model)
+    tokenizer = run.first.data.tokenizer
+    pinned = run.environment["init_from"]
     is_local_model = pinned.get("revision") is None and tokenizer == source.removeprefix(HUB_PREFIX)
     if is_local_model and not Path(str(tokenizer)).expanduser().exists():
-        tokenizer = str(run.tokenizer_file)  # the model's folder is gone, so use the run's copy
+        tokenizer = str(
+            run.folder.tokenizer_file
+        )  # the model's folder is gone, so use the run's copy
     return model, tokenizer
 
 

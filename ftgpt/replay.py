@@ -25,9 +25,10 @@ from ft.records import jsonl, run_lock
 from ft.records.decisions import read_history
 from ft.session import provenance
 from ft.session.rank import Rank
-from ftgpt import resume, run_settings
-from ftgpt.command_line import Request
+from ftgpt import corpora
+from ftgpt.resolve import Request
 from ftgpt.startup import GptRunSpec
+from ftgpt.stored_run import StoredRun
 
 
 def check(
@@ -41,7 +42,7 @@ def check(
 
     The overrides say where the run's data is now, if it has moved.
     """
-    cfg = run_settings.first(run)
+    stored = StoredRun.read(run)
     with tempfile.TemporaryDirectory(prefix="ftgpt-replay-") as folder:
         scratch = ft.RunDir(folder)
         original = Original.copy_to(scratch, run)
@@ -50,14 +51,14 @@ def check(
         if not 1 <= first <= last <= reached:
             raise ft.InputError(f"{run.path} has steps 1 to {reached}, so not {first} to {last}")
 
-        spec = ReplaySpec(_for_replay(cfg, scratch), original, range(first, last + 1))
+        spec = ReplaySpec(_for_replay(stored.first, scratch), original, range(first, last + 1))
         try:
             spec.device_type = device.resolve(provenance.device_type(run))
         except device.NoGpuError as error:
             raise ft.InputError(f"only a GPU can repeat the bits of {run.path}: {error}") from error
         nproc = device.ranks(spec.device_type, nproc)
-        _, spec.corpus = resume.open_data(run, overrides)
-        for caveat in _caveats(cfg, run, original, nproc):
+        _, spec.corpus = corpora.open_for_reading(stored, overrides)
+        for caveat in _caveats(stored, original, nproc):
             print(f"warning: {caveat}, so the bits may differ")
         fork_server.preload(["train"])
         with run_lock.hold(scratch), console.show(scratch):
@@ -181,15 +182,16 @@ class ReplaySession(ft.Session):
         return self._end(ft.Exit.STOPPED)  # the scratch folder is deleted, so save nothing
 
 
-def _caveats(cfg: Config, run: ft.RunDir, original: Original, nproc: int) -> Iterator[str]:
+def _caveats(stored: StoredRun, original: Original, nproc: int) -> Iterator[str]:
     """Yield each reason why this replay may differ from a run that was sound."""
+    run = stored.folder
     stack_now = provenance.describe(provenance.device_type(run))["stack"]
     if any(row["stack"] != stack_now for row in (run.environment(), *run.events("stack_changed"))):
         yield "the run had other software or another processor"
     if train.CODE.changes(run) or run.events("code_changed"):
         yield "the run had other code"
-    changes = [row.get("settings", {}) for row in read_history(run).decisions]
-    reductions = [cfg.parallel.reduce, *(settings.get("parallel.reduce") for settings in changes)]
+    changes = [row.get("settings", {}) for row in stored.history.decisions]
+    reductions = [settings.get("parallel.reduce") for settings in (stored.decided(0), *changes)]
     other_sizes = {row["world_size"] for row in original.steps.values()} - {nproc}
     if other_sizes and "native" in reductions:
         yield f"the run had parallel.reduce=native on {max(other_sizes)} ranks (see --nproc)"

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import ft
 import train
 from ft.entry import branch
-from ftgpt import composing, preflight, resume
+from ftgpt import resolve, resume_checks, startup
 from ftgpt.comparison import results
+from ftgpt.stored_run import StoredRun
 
 # The original may have run on a cluster, and the copy on this machine, unless overrides say more.
 _OWN_LAUNCH = [
@@ -21,16 +22,18 @@ _OWN_LAUNCH = [
 def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Exit:
     """Make the copy, or go on with it. The status is 1 if it does not end as the original did."""
     overrides = [*_OWN_LAUNCH, *overrides]
-    preflight.check_fixed_keys(resume.with_overrides(original, overrides), original)
-    if resume.names_a_decision(composing.named_keys(overrides)):
+    stored = StoredRun.read(original)
+    request = resolve.for_resume(stored, overrides)
+    if resolve.changes_the_bits(overrides):
         raise ft.InputError(
             "these overrides change the bits, so the copy would not be the same run. "
             "Leave them out, or use `ftgpt branch`"
         )
+    resume_checks.check(request.config, stored)
 
     if not _is_copy_of(original, copy):
         branch.create(original, copy, step=0)
-    status = resume.start(copy, overrides, train.train)
+    status = startup.start(resolve.for_resume(StoredRun.read(copy), overrides), train.train)
     if status != ft.Exit.FINISHED:
         return status
 

@@ -25,11 +25,6 @@ class SourceRecord:
     reading: Reading
 
 
-def has_mixture(run: RunDir) -> bool:
-    """Return whether the run's first launch had `data=mix`."""
-    return run.first_config()["data"]["source"] == "mix"
-
-
 def read(run: RunDir) -> dict[str, SourceRecord]:
     """Return the records of a mixture's run, by the sources' names."""
     try:

@@ -13,7 +13,8 @@ import data
 import ft
 from configs import keys
 from configs.schema import Config
-from ft.base import credentials
+from ft.base import credentials, durable
+from ft.checkpoint.tiers.storage import Storage
 from ft.entry import entry
 from ft.entry.run_spec import RunSpec
 from ft.launcher.local import fork_server
@@ -21,19 +22,17 @@ from ft.records.history import Settings, Wish
 from ft.session.options import GROUPS
 from ft.session.provenance import Code
 from ft.session.rank import Rank
-from ftgpt import corpora, preflight, run_settings, source_records
-from ftgpt.command_line import Request
+from ftgpt import corpora, init_from, resume_checks, source_records
+from ftgpt.resolve import Request
+from ftgpt.stored_run import StoredRun
 
 Train = Callable[[ft.Session, Config, corpora.Data], ft.Exit]
 
 
-def start(request: Request, train: Train, last_data: data.DataConfig | None = None) -> ft.Exit:
-    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops.
-
-    `ftgpt resume` gives `last_data`: the run's data settings before any override.
-    """
+def start(request: Request, train: Train) -> ft.Exit:
+    """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops."""
     fork_server.preload([train.__module__])
-    return entry.start(GptRunSpec(request, train, last_data))
+    return entry.start(GptRunSpec(request, train))
 
 
 class GptRunSpec(RunSpec):
@@ -41,9 +40,7 @@ class GptRunSpec(RunSpec):
 
     corpus: corpora.Data  # set by `prepare`
 
-    def __init__(
-        self, request: Request, train: Train, last_data: data.DataConfig | None = None
-    ) -> None:
+    def __init__(self, request: Request, train: Train) -> None:
         cfg = request.config
         super().__init__(
             train=train,
@@ -57,9 +54,8 @@ class GptRunSpec(RunSpec):
             **{name: getattr(cfg, name) for name in GROUPS},
         )
         self.cfg = cfg
-        self._named = request.named
-        self._last_data = last_data
-        self._is_resume = last_data is not None
+        self._request = request
+        self._begun: StoredRun | None = None  # as the folder is once the launcher has its lock
         self._source_names = set(cfg.data.mix)  # `prepare` adds those that the run had before
 
     def config(self) -> dict[str, Any]:
@@ -89,36 +85,64 @@ class GptRunSpec(RunSpec):
         return sys.modules[self.train.__module__].CODE
 
     def check_fixed_settings(self, run: ft.RunDir) -> None:
-        preflight.check_fixed_keys(self.cfg, run)
-        run_settings.check_new_weights(self.cfg, run)
+        self._begun = StoredRun.read(run)
+        resume_checks.check(self.cfg, self._begun)
+        self._source_names |= self._begun.sources.keys()
 
     def prepare(self, run: ft.RunDir) -> None:
-        self.corpus = corpora.open_for_run(self.cfg.data, run, self._last_data)
-        self._source_names |= self._recorded_sources(run).keys()
-
-    def _recorded_sources(self, run: ft.RunDir) -> dict[str, source_records.SourceRecord]:
-        return source_records.read(run) if self.cfg.data.mix and run.has_begun() else {}
+        self.corpus = corpora.open_for_run(self.cfg.data, run, self._begun, self._request.last_data)
 
     def check_inputs(self, run: ft.RunDir, is_joining: bool) -> None:
-        corpora.check(self.cfg, run, self.corpus, is_recorded=is_joining or run.has_begun())
+        if self.launch.node_range()[1] > 1:  # other nodes may have trained while this one prepared
+            self._begun = StoredRun.read(run) if is_joining else StoredRun.if_begun(run)
+        corpora.check(self.cfg, self.corpus, self._begun)
 
     def is_finished(self, run: ft.RunDir) -> bool:
-        return preflight.is_finished(self.cfg, run)
+        if not (self._begun and resume_checks.has_no_step_left(self.cfg, self._begun)):
+            return False
+        storage = Storage.of(self.checkpoint, run)
+        for stored in storage.survey(run, self._begun.history):
+            if stored.step == self._begun.progress.finished_step:
+                # If it is damaged, the run goes on and makes it again.
+                return stored.manifest is not None and not storage.problem(stored.manifest)
+        return True  # the user has moved the last checkpoint away
 
     def record_first_launch(self, run: ft.RunDir, environment: dict[str, Any]) -> None:
-        preflight.record_first_launch(self.cfg, run, self.corpus, environment)
+        """Write the config, the corpus's identity and the tokenizer into a new run folder."""
+        steps = self.cfg.train.steps
+        for fault in self.inject:
+            if fault.step > steps:
+                raise ft.InputError(
+                    f"inject: step {fault.step} would never fire, with {steps} steps"
+                )
+        if self.profile and self.profile[0] > steps:
+            raise ft.InputError(f"train.profile={self.profile} is beyond train.steps={steps}")
+        if run.tokenizer_file.exists() and not run.environment_file.exists():
+            raise ft.InputError(f"run.dir={run.path} holds a tokenizer.json that is not a run's")
+
+        inputs: dict[str, Any] = {}
+        if self.cfg.run.init_from:
+            inputs["init_from"] = init_from.pin(self.cfg, run, self.corpus)
+        inputs["data"] = corpora.identity(self.corpus)
+        run.create(asdict(self.cfg), environment | inputs)
+        durable.write(run.tokenizer_file, self.corpus.tokenizer().to_json().encode())
 
     def record_launch(self, run: ft.RunDir) -> None:
         if isinstance(self.corpus, data.Mixture):
-            source_records.write(run, self._recorded_sources(run), self.corpus, self.cfg.data)
-        named_before = run_settings.named_so_far(run) if run.has_begun() else set()
+            earlier = self._begun.sources if self._begun else {}
+            source_records.write(run, earlier, self.corpus, self.cfg.data)
+        named_before = self._begun.named if self._begun else set()
         # `resume` cannot find out what the commands of an earlier release have named.
-        is_unknown = named_before is None and self._is_resume
-        named = None if is_unknown else sorted(self._named.union(named_before or ()))
+        is_unknown = named_before is None and self._request.is_resume
+        named = None if is_unknown else sorted(self._request.named.union(named_before or ()))
         run.record_last_launch(self.config(), Path.cwd(), named)
 
     def warnings(self, run: ft.RunDir, world_size: int) -> Iterator[str]:
-        yield from run_settings.warn_of_weights(self.cfg, run)
+        for phase in self.cfg.data.phases:
+            if phase.step > self.cfg.train.steps:
+                yield f"data.phases has step {phase.step}, but train.steps={self.cfg.train.steps}"
+        if self._begun:
+            yield from resume_checks.warnings(self.cfg, self._begun)
         yield from corpora.warnings(self.corpus)
         count = self.cfg.train.global_batch // self.cfg.train.micro_batch
         if count < world_size and self.cfg.elastic.batch == "fixed":
@@ -129,19 +153,21 @@ class GptRunSpec(RunSpec):
 
     def wish(self, world_size: int) -> Wish:
         wish = super().wish(world_size)
-        if not self._is_resume:
+        if not self._request.is_resume:
             return wish
-        named = [key for key in wish.settings if run_settings.is_named(key, self._named)]
+        named = [key for key in wish.settings if self._request.names(key)]
         return dataclasses.replace(wish, named=named)
 
     def open_session(self, rank: Rank) -> ft.Session:
         found = rank.find_checkpoint()
         # The launcher checks this only if the logs and storage agree that the run is that far.
         if found.manifest:
-            decisions = rank.generation.history
-            done = preflight.steps_done(self.cfg, decisions, found.manifest)
+            first, history = rank.first_settings, rank.generation.history
+            done = resume_checks.steps_done(self.cfg, history, found.manifest)
             rank.group.lead(
-                lambda: preflight.check_length(self.cfg, rank.run, decisions, found.step, done)
+                lambda: resume_checks.check_length(
+                    self.cfg, rank.run.path, first, history, found.step, done
+                )
             )
         return ft.Session.open(rank, found)
 

@@ -17,8 +17,8 @@ import gpt
 from data.tokenizer import ByteTokenizer, stored_tokenizer
 from ft.checkpoint.format.manifest import Manifest
 from ft.parallel import sharding
-from ftgpt import resume, run_settings
-from ftgpt.run_kind import require_train_run
+from ftgpt import corpora
+from ftgpt.stored_run import StoredRun, first_config
 
 Batches = list[tuple[Tensor, Tensor]]  # inputs and targets
 
@@ -49,14 +49,13 @@ class TrainedModel:
             step = step or ft.Weights.at(str(checkpoint)).step
         if not run.environment_file.exists():
             raise ft.InputError(f"{folder} is not a run's folder; give that, and perhaps --step")
-        require_train_run(run)
         self.run = run
-        self.cfg = run_settings.first(run)
+        self.cfg = first_config(run)
 
         if run.tokenizer_file.exists():
             self.tokenizer = stored_tokenizer(run.tokenizer_file)
         else:  # older runs have no copy of their tokenizer
-            self.tokenizer = resume.open_data(run, ())[1].tokenizer()
+            self.tokenizer = corpora.open_for_reading(StoredRun.read(run))[1].tokenizer()
         self._parses_special_tokens = self.cfg.data.parse_special_tokens or any(
             source.parse_special_tokens for source in self.cfg.data.mix.values()
         )
@@ -102,7 +101,7 @@ class TrainedModel:
             sequences: The most held-out sequences to take from each source.
             overrides: `data.*` keys that say where the run's data is now.
         """
-        cfg, corpus = resume.open_data(self.run, overrides)
+        cfg, corpus = corpora.open_for_reading(StoredRun.read(self.run), overrides)
         stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
         saved = self._saved_values  # it has a mixture's weights at this step
         stream.load_state_dict({key: saved[f"stream.{key}"] for key in stream.state_dict()})

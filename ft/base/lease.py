@@ -2,7 +2,7 @@
 
 A file lock cannot do that alone. On some file systems it holds only within a node, and a frozen
 process keeps it for ever. So the worker also holds a *lease*: a file that names it, and that it
-touches every second. If the touches stop, a waiting process takes the lease over.
+keeps touching. If the touches stop, a waiting process takes the lease over.
 
 The lease only saves work. A frozen worker may wake at any time, so the work must be safe if two
 processes do it at once; see `durable.py`.
@@ -27,8 +27,9 @@ from ft.base import durable
 log = logging.getLogger(__name__)
 
 EXPIRES_AFTER_S = 30.0
-RENEW_EVERY_S = 1.0
+RENEW_EVERY_S = 3.0
 _FIRST_POLL_S = 0.05
+_LONGEST_POLL_S = 1.0
 
 
 class LeaseLostError(Exception):
@@ -36,9 +37,10 @@ class LeaseLostError(Exception):
 
 
 class Lease:
-    """One process's claim to some work. `do_once` makes it."""
+    """One process's claim to some work. `do_once` and `take_turn` make it."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, expires_after_s: float) -> None:
+        self.has_live_holder = False  # the holder has touched it since we first looked
         self._file = file
         self._node = socket.gethostname()
         self._holder = f"{self._node} {uuid.uuid4().hex}"
@@ -46,7 +48,7 @@ class Lease:
         self._last_seen: tuple[str, int] | None = None
         self._last_change = time.monotonic()
         # The waiters' patience differs a little, so that they do not all take over at once.
-        self._patience_s = EXPIRES_AFTER_S * random.SystemRandom().uniform(1.0, 1.2)
+        self._patience_s = expires_after_s * random.SystemRandom().uniform(1.0, 1.2)
 
     def is_ours(self) -> bool:
         state = self._read()
@@ -61,6 +63,7 @@ class Lease:
         """Take the lease if it is free, or if its holder is dead or frozen."""
         state = self._read()
         if state != self._last_seen:  # only our own clock is used, as the nodes' clocks may differ
+            self.has_live_holder = bool(state and self._last_seen)
             self._last_seen = state
             self._last_change = time.monotonic()
         has_expired = time.monotonic() - self._last_change > self._patience_s
@@ -123,9 +126,9 @@ def do_once(result: Path, what: str, work: Callable[[Lease], None], *, lock: Pat
         work: Gets the lease. It may `check` that now and then, to stop if it is no longer needed.
         lock: The lock's file. The lease's file is beside it.
     """
-    lease = Lease(lock.with_suffix(".lease"))
+    lease = Lease(lock.with_suffix(".lease"), EXPIRES_AFTER_S)
     while not durable.exists_now(result):
-        with _turn(lease, FileLock(lock), what, result) as is_our_turn:
+        with _turn(lease, FileLock(lock), what, lambda: durable.exists_now(result)) as is_our_turn:
             if not is_our_turn:
                 break
             try:
@@ -139,8 +142,21 @@ def do_once(result: Path, what: str, work: Callable[[Lease], None], *, lock: Pat
 
 
 @contextlib.contextmanager
-def _turn(lease: Lease, lock: FileLock, what: str, result: Path) -> Iterator[bool]:
-    """Wait until we hold the lease, and yield True, or until `result` exists, and yield False."""
+def take_turn(lock: Path, what: str, expires_after_s: float) -> Iterator[bool]:
+    """Hold the lease and yield True, or yield False as soon as its holder proves to be alive.
+
+    This is for work that has no end of its own. `do_once` describes the arguments.
+    """
+    lease = Lease(lock.with_suffix(".lease"), expires_after_s)
+    with _turn(lease, FileLock(lock), what, lambda: lease.has_live_holder) as is_our_turn:
+        yield is_our_turn or lease.is_ours()
+
+
+@contextlib.contextmanager
+def _turn(
+    lease: Lease, lock: FileLock, what: str, is_needless: Callable[[], bool]
+) -> Iterator[bool]:
+    """Yield True once we hold the lease, or False once the work `is_needless`."""
     pause_s = _FIRST_POLL_S
     has_said = False
     try:
@@ -151,12 +167,12 @@ def _turn(lease: Lease, lock: FileLock, what: str, result: Path) -> Iterator[boo
                 log.info("waiting for another process to %s", what)
                 has_said = True
             time.sleep(pause_s)
-            pause_s = min(2 * pause_s, RENEW_EVERY_S)
-            if durable.exists_now(result):
+            pause_s = min(2 * pause_s, _LONGEST_POLL_S)
+            if is_needless():
                 yield False
                 return
         with lease.held():
-            yield not durable.exists_now(result)
+            yield not is_needless()
     finally:
         lock.release()
 

@@ -280,7 +280,9 @@ class Checkpointer:
         """Return the error for a save that the run needs. After an outage, its status is 75."""
         met_outage = any(self._group.gather(self._writer.met_outage))
         error_type = Stopped if met_outage else Fatal
-        return error_type(f"cannot save step {step}: {problem}")
+        return error_type(
+            f"cannot save step {step}: {problem}. Mend that, and repeat the command on these nodes"
+        )
 
     def _gather_leaving_nodes(self, leaving: bool) -> dict[int, str]:
         """Return the number and name of each node that is leaving, the same on every rank."""

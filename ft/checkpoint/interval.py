@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from ft.records import jsonl, logs
+from ft.records import jsonl
 from ft.records.run_dir import RunDir
 
 TIERS = ("memory", "peer", "disk")  # fastest first
@@ -115,7 +115,6 @@ class AutoInterval:
         self._prior_mtbf_s = prior_mtbf_s
         self._run = run
         self._clock = clock
-        events = [event for event in events if logs.is_usable_event(event)]
         uptime_s, self._failures = history(events, tier)
         self._up_since = clock() - uptime_s
         self._costs: tuple[float, float] | None = None  # moving averages of cost_s and flush_s

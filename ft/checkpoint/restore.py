@@ -30,6 +30,8 @@ from ft.parallel.group import Group
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
 
+_UNDO = "Undo that change, or start a new run"
+
 
 @dataclass
 class Checkpoint:
@@ -278,7 +280,7 @@ def _check_state_fits(manifest: Manifest | SnapshotManifest, state: State) -> No
     if isinstance(manifest, Manifest):
         check_fit(manifest.tensors, state.describe(), what)
     elif manifest.layout != checksum(state.describe()):
-        raise InputError(f"{what} does not fit this model: it has other tensors")
+        raise InputError(f"{what} does not fit this model: it has other tensors. {_UNDO}")
     saved_parts = {name.partition(".")[0] for name in manifest.values}
     parts_with_tensors = {name.partition(".")[0] for name in state.tensors}
     for part in sorted({name.partition(".")[0] for name in state.values} - saved_parts):
@@ -297,5 +299,5 @@ def check_fit(saved: Mapping[str, Any], wanted: Mapping[str, Any], what: str) ->
         if saved.get(name) != wanted.get(name):
             raise InputError(
                 f"{what} does not fit this model: {name} is {saved.get(name, 'absent')} there, "
-                f"and {wanted.get(name, 'absent')} here"
+                f"and {wanted.get(name, 'absent')} here. {_UNDO}"
             )

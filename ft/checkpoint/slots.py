@@ -65,7 +65,10 @@ class SlotPool:
                 need = ram_needed(shard_sizes, group.nodes, group.nodes[group.rank])
                 problem = self.memory.reserve(need, cleanup)
                 if problem:
-                    run.warn(f"no snapshots in memory, only checkpoints on disk: {problem}")
+                    run.warn(
+                        f"no snapshots in memory, only checkpoints on disk: {problem}. "
+                        "For faster recoveries, set a checkpoint.memory_dir that has room"
+                    )
         # All nodes use RAM or none does, since a snapshot without one node's shards is useless.
         problems = group.gather(problem)
         self.in_shared_memory = bool(config.memory_every) and not any(problems)

@@ -152,7 +152,7 @@ class Stager:
             decisions=self._generation.history.in_force(step),
             values=values,
             files=[ShardFile.of(content, self._group.rank, self._generation.number)],
-            token=self._generation.tokens[-1],
+            token=self._generation.token,
             rank=self._group.rank,
             world_size=self._group.size,
             layout=self._layout_checksum,

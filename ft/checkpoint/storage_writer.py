@@ -219,4 +219,7 @@ class StorageWriter:
             self._may_have_left_uploads = False
         except OSError as error:
             self._may_have_left_uploads = is_outage(error)  # a refusal would only come again
-            self._run.warn(f"cannot abort unfinished uploads in {self.storage.root}: {error}")
+            self._run.warn(
+                f"cannot abort unfinished uploads in {self.storage.root}: {error}. Grant the "
+                "permission, or give the bucket a lifecycle rule for incomplete multipart uploads"
+            )

@@ -5,7 +5,7 @@ run_spec       What an application can add to a launch's checks and records.
 config_checks  The values that the config keys may have.
 node_checks    Whether this node has the job's device, and a compiler for it.
 preflight      What the first launcher checks and records in the run folder.
-console        Shows a run's progress and events.
+console        Shows a run's progress and events. `event_text` has its words.
 wandb_mirror   A process that copies the metrics to Weights & Biases. `wandb_rows` makes its rows.
 branch         Makes a new run from one step of another.
 """

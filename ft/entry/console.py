@@ -16,7 +16,8 @@ from typing import Any
 from tqdm import tqdm
 
 from ft.base import streams
-from ft.records import jsonl, messages
+from ft.entry import event_text
+from ft.records import jsonl
 from ft.records.polling import Poll
 from ft.records.run_dir import RunDir
 
@@ -108,11 +109,11 @@ class Console:
                 self._failure = row
             case "restore" | "initialise" if self._failure:
                 seconds = row["time"] - self._failure["time"]
-                self._show_failure(f"; {messages.resumed(row)} in {seconds:.1f} s")
+                self._show_failure(f"; {event_text.resumed(row)} in {seconds:.1f} s")
             case "initialise" if self._recent_steps:  # a rollback to step 0
-                self._print(messages.resumed(row))
+                self._print(event_text.resumed(row))
             case "data":  # every restart logs one, but it seldom changes
-                for line in (messages.describe(row) or "").splitlines():
+                for line in (event_text.describe(row) or "").splitlines():
                     if line not in self._data_lines:
                         self._data_lines.add(line)
                         self._print(line)
@@ -121,7 +122,7 @@ class Console:
             case _:
                 if row["event"] == "waiting" and row["reason"] == "too few":
                     self._show_failure()  # no restore will follow it for a while
-                if text := messages.describe(row):
+                if text := event_text.describe(row):
                     self._print(text)
 
     def _show_group(self, start: jsonl.Row) -> None:

@@ -21,10 +21,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ft.base import durable
+from ft.base import durable, lease
 from ft.entry.wandb_rows import WandbRows
 from ft.launcher.local.child import Child, send
-from ft.records import jsonl, presence
+from ft.records import jsonl
 from ft.records.run_dir import RunDir
 from ft.records.wandb_config import WandbConfig
 
@@ -34,6 +34,7 @@ MOST_PART_ROWS = 100_000
 
 _POLL_S = 15.0  # each poll makes about 30 calls on the run folder
 _NEXT_TURN_S = 300.0
+_TAKE_OVER_S = 12.0  # from a mirror that has died. It is well within the default `wandb.timeout`.
 _ROWS_PER_POLL = 100
 _ROWS_WORTH_KEEPING = 1000  # in a part that the timeout cuts short
 
@@ -92,16 +93,16 @@ def _mirror_process(connection: Connection, config: WandbConfig, run: RunDir) ->
     (run.path / "wandb").mkdir(exist_ok=True)
     # Every node starts a mirror. One works, and the others wait here in case it ends.
     training_ended = connection.poll()
-    while not (turn := presence.take_turn(run.path / "wandb" / "turns")):
+    while True:
+        with lease.take_turn(run.path / "wandb" / "mirror.lock", "mirror", _TAKE_OVER_S) as is_ours:
+            if is_ours:
+                has_all_rows = training_ended and _is_complete(config, run)
+                is_done = has_all_rows or _copy_or_warn(connection, config, run)
+                break
         if training_ended:
-            send(connection, "done")  # the launcher of the working mirror warns if it fails
-            return
+            is_done = True  # the launcher of the working mirror warns if it fails
+            break
         training_ended = connection.poll(_NEXT_TURN_S)
-    with contextlib.closing(turn):
-        if training_ended and _is_complete(config, run):
-            is_done = True
-        else:
-            is_done = _copy_or_warn(connection, config, run)
     send(connection, "done" if is_done else None)
 
 

@@ -8,7 +8,8 @@ import bisect
 import collections
 from collections.abc import Iterator
 
-from ft.records import incidents, jsonl, settings
+from ft.records import jsonl, settings
+from ft.records.events import INCIDENTS, describe_incident
 from ft.records.jsonl import Row
 from ft.records.run_dir import RunDir
 
@@ -67,8 +68,8 @@ class WandbRows:
 
 def _kind_and_text(row: Row) -> tuple[str, str] | None:
     name = row.get("event")
-    if isinstance(name, str) and name in incidents.TEMPLATES:
-        return name, incidents.describe(row)
+    if isinstance(name, str) and name in INCIDENTS:
+        return name, describe_incident(row)
     if name == "decision" and isinstance(row.get("settings"), dict):
         changes = [f"{key}={settings.show(value)}" for key, value in row["settings"].items()]
         return "settings", f"from step {row.get('step')}, {', '.join(changes)}"

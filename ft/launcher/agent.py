@@ -24,7 +24,7 @@ from torch.distributed.elastic.events import Event, EventSource
 from ft.base.errors import Exit
 from ft.launcher.attribution import NodeReport, RestartPlan, Suspect
 from ft.launcher.cluster import addresses
-from ft.launcher.cluster.membership import Cluster
+from ft.launcher.cluster.cluster import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
 from ft.launcher.exit_status import NO_LAST_SAVE, exit_status

@@ -205,10 +205,12 @@ def _connected_nodes(summary: RoundSummary) -> set[Node]:
     largest = max(components, key=len, default=set())
 
     # gloo connects every pair of ranks directly, so a path through a third node does not help. Drop
-    # the node with the most failed pings (the newest, if there is a tie) until none is left.
+    # the node with the most failed pings until none is left. In a tie drop the one that did not
+    # answer, as it may have been frozen for a moment, or else the newest.
     while failed_inside := [ping for ping in failed_pings if largest.issuperset(ping)]:
         counts = collections.Counter(node_id for ping in failed_inside for node_id in ping)
-        largest.remove(max(reversed(nodes), key=lambda node_id: counts[node_id]))
+        silences = collections.Counter(target for _, target in failed_inside)
+        largest.remove(max(reversed(nodes), key=lambda node: (counts[node], silences[node])))
     return {nodes[node_id] for node_id in largest}
 
 
@@ -239,8 +241,9 @@ def _blame_missing_nodes(
                 {"event": "failure", "rank": first_rank, "node": node.name, "cause": cause}
             )
         first_rank += node.nproc
+    trusted = [summary.reports[node.id] for node in survivors]
     for node in summary.waiting:
-        if any(report.reaches.get(node.id) is False for report in summary.reports.values()):
+        if any(report.reaches.get(node.id) is False for report in trusted):
             plan.blamed.append(node.id)
 
 

@@ -1,6 +1,6 @@
 """What the restart loop needs to know about the other nodes.
 
-There are two implementations: `local.single_node.SingleNode` and `cluster.membership.Cluster`.
+There are two implementations: `local.single_node.SingleNode` and `cluster.cluster.Cluster`.
 """
 
 from collections.abc import Callable

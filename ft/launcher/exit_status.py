@@ -10,7 +10,7 @@ from ft.launcher.local import out_of_memory, worker
 from ft.records import backlog
 from ft.records.run_dir import RunDir
 
-NO_LAST_SAVE = "stopped without a last save"
+NO_LAST_SAVE = "stopped without a last save. If the save needs more time, raise launch.grace"
 
 
 def exit_status(plan: RestartPlan, config: LaunchConfig, run: RunDir) -> Exit:
@@ -33,7 +33,7 @@ def exit_status(plan: RestartPlan, config: LaunchConfig, run: RunDir) -> Exit:
 def _describe_failure(plan: RestartPlan) -> str:
     """Name the rank that failed, and quote what it has printed since it last started."""
     if not plan.events:
-        return "the nodes keep losing one another"
+        return "the nodes keep losing one another. Check the network between them"
     event = plan.events[0]
     text = f"rank {event['rank']} {event['cause']}"
     if "log" in event:  # a node that was lost has none

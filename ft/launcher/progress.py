@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Callable
 
-from ft.records import jsonl, logs
+from ft.records import jsonl
+from ft.records.events import is_usable
 from ft.records.polling import Poll
 from ft.records.run_dir import RunDir
 
@@ -71,7 +72,7 @@ class Progress:
                 log.skip_to_tail(_TAIL_BYTES)
                 rows += log.read()
         for row in rows:
-            if "event" not in row or logs.is_usable_event(row):
+            if "event" not in row or is_usable(row):
                 self._learn_from(row)
 
     def _learn_from(self, row: jsonl.Row) -> None:

@@ -11,10 +11,10 @@ generations   The fencing token that lets only the newest group of ranks write t
 claims        The file that each generation leaves. The newest says how far the run has got.
 upgrade       What earlier releases did not record.
 place         Tells a run folder from its copies.
-logs          Leaving the damaged rows out of the metrics and the events.
+events        The table of the events, with their fields.
+metric_rows   Which rows of the metrics count.
 key_events    The few events that a restart needs, and the index that finds them in a long log.
 settings      The settings over time: the first config, and what the decisions changed.
-incidents     Which events are incidents, and a line of text for each.
 polling       How often a launcher reads those logs.
 jsonl         Appending to and reading a log whose writers may be killed at any moment.
 backlog       Rows of the metrics and events that wait for a full or absent disk.

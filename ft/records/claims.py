@@ -52,8 +52,7 @@ class Claim:
 
     decisions: int  # how many rows the decision log had when this generation began
     token: str  # random, so that it differs between two copies of a run folder
-    # Copies of rows of the decision log, by line number: those that this generation wrote, and
-    # those that had no copy when it began. None in a file of format 1, which has no checksum.
+    # A copy of each row of the decision log, by line number. None in a file of format 1.
     copies: dict[str, jsonl.Row] | None = None
     progress: Progress | None = None  # earlier releases did not record it
 
@@ -92,6 +91,19 @@ class Claims:
     def read_all(self) -> list[Claim]:
         """Return every generation's claim, oldest first."""
         return [self.read(number) for number in range(1, self.latest() + 1)]
+
+    def with_copies(self) -> dict[int, Claim]:
+        """Return the claims that have the copies of the decisions, by their generations.
+
+        That is only the newest, unless an earlier release wrote it, and copied only some rows.
+        """
+        if not (latest := self.latest()):
+            return {}
+        newest = self.read(latest)
+        lines = map(str, range(1, newest.decisions + 1))
+        if newest.copies is not None and all(line in newest.copies for line in lines):
+            return {latest: newest}
+        return dict(enumerate(self.read_all(), start=1))
 
     def create(self, generation: int, claim: Claim) -> None:
         """Write a claim. Raises FileExistsError if another process has claimed the number first."""

@@ -1,15 +1,13 @@
 """Reads the decision log, `decisions.jsonl`, into a `History`. `generations.py` appends to it.
 
-Each decision is synced to disk before it takes effect. The generations' claims keep a copy of each
+Each decision is synced to disk before it takes effect. The newest claim keeps a copy of each
 row, so a row that is damaged or lost is noticed.
 """
 
 import json
-from collections.abc import Sequence
 
 from ft.base.errors import InputError
 from ft.records import jsonl
-from ft.records.claims import Claim
 from ft.records.history import FIELDS_BY_KIND, History
 from ft.records.run_dir import RunDir
 
@@ -17,8 +15,7 @@ _COMMON_FIELDS: dict[str, type] = {"generation": int, "step": int}
 
 
 def read_history(run: RunDir) -> History:
-    claims = run.claims.read_all()
-    return history_of(run, read_rows(run, claims))
+    return history_of(run, read_rows(run))
 
 
 def history_of(run: RunDir, rows: list[jsonl.Row]) -> History:
@@ -49,17 +46,17 @@ def check_old_claims(run: RunDir, history: History, listed: list[jsonl.Row], whe
             )
 
 
-def read_rows(run: RunDir, all_claims: Sequence[Claim]) -> list[jsonl.Row]:
+def read_rows(run: RunDir) -> list[jsonl.Row]:
     """Read every complete line of the log, and raise InputError if one is damaged or lost.
 
     Readers of the other logs skip a damaged line. Here, that would change the run without a word.
-    Read `all_claims` first: a live run writes each row before its copy.
     """
+    claims = run.claims.with_copies()  # first, because a live run writes each row before its copy
     lines = complete_lines(run)
-    for claim in all_claims:
+    for claim in claims.values():
         for line_number, copy in (claim.copies or {}).items():
             _check_against_copy(run, lines, int(line_number), copy)
-    for generation, claim in enumerate(all_claims, start=1):
+    for generation, claim in claims.items():
         if len(lines) < claim.decisions:
             raise InputError(
                 f"{run.decisions_file} has lost rows, or the count in "

@@ -42,17 +42,14 @@ class Generation:
     Args:
         run: The run's folder.
         history: The run's decisions. `decide` keeps it up to date on every rank.
-        tokens: The random token of each generation so far. This generation's is the last.
+        number: This generation's number. A run's first is 1.
+        token: The random token in its claim.
     """
 
     run: RunDir
     history: History
-    tokens: list[str]
-
-    @property
-    def number(self) -> int:
-        """This generation's number. A run's first is 1."""
-        return len(self.tokens)
+    number: int
+    token: str
 
     def descends_from(self, number: int, token: str) -> bool:
         """Return whether generation `number` of this run folder is the one with `token`.
@@ -60,24 +57,20 @@ class Generation:
         A copy of a run folder has the same run id, and uses the same numbers. Only the tokens tell
         its later snapshots from ours.
         """
-        return 1 <= number <= len(self.tokens) and self.tokens[number - 1] == token
+        return 1 <= number <= self.number and self.run.claims.read(number).token == token
 
     @classmethod
     def claim(cls, run: RunDir) -> "Generation":
         """Claim the next generation, in this process alone. A group of ranks calls `begin`."""
-        earlier = run.claims.read_all()
-        rows = read_rows(run, earlier)
-        # A row has no copy if a kill came just after it was written, or if its claim has format 1.
-        copied = {number for claim in earlier for number in claim.copies or {}}
-        numbered = {str(number): row for number, row in enumerate(rows, start=1)}
-        copies = {number: row for number, row in numbered.items() if number not in copied}
+        number = run.claims.latest() + 1
+        rows = read_rows(run)
+        copies = {str(line): row for line, row in enumerate(rows, start=1)}
         progress = replace(run.progress(), finished_step=None, digest=None)
         ours = Claim(len(rows), uuid.uuid4().hex, copies, progress)
-        run.claims.create(len(earlier) + 1, ours)
+        run.claims.create(number, ours)
         _drop_incomplete_line(run.decisions_file)
         durable.sync(run.path)
-        tokens = [claim.token for claim in (*earlier, ours)]
-        return cls(run, history_of(run, rows), tokens)
+        return cls(run, history_of(run, rows), number, ours.token)
 
     @classmethod
     def begin(cls, run: RunDir, group: Ranks) -> "Generation":
@@ -91,12 +84,13 @@ class Generation:
             run.log_event(
                 "start", generation=generation.number, world_size=group.size, workers=workers
             )
-            return {"tokens": generation.tokens, "log": asdict(generation.history)}
+            return {"id": [generation.number, generation.token], "log": asdict(generation.history)}
 
         # Only rank 0 reads the folder, so that all ranks start from the same decision log.
         claimed = group.lead(claim_and_log)
-        run.generation = len(claimed["tokens"])
-        return cls(run, History(**claimed["log"]), claimed["tokens"])
+        number, token = claimed["id"]
+        run.generation = number
+        return cls(run, History(**claimed["log"]), number, token)
 
     def check(self) -> None:
         """Raise Superseded if a later generation has been claimed, or OSError if ours is gone."""

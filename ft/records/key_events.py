@@ -23,19 +23,13 @@ import xxhash
 
 from ft.base import durable
 from ft.base.errors import LASTING
-from ft.records import jsonl, logs
+from ft.records import jsonl
+from ft.records.events import EVENTS, Index, is_usable
 
 FORMAT = 1
 MAX_TAIL_BYTES = 1 << 18  # `update_index` leaves the index as it is if it lacks less than this
 
-_TURNS = frozenset(
-    {
-        *("branch", "start", "initialise", "restore", "stop", "regroup", "finish"),
-        *("failure", "hang", "corruption", "decision", "resize", "stack_changed"),
-    }
-)
-_RECURRING = frozenset({"checkpoint", "interval", "limits", "audit"})
-NAMES = _TURNS | _RECURRING
+NAMES = frozenset(name for name, event in EVENTS.items() if event.index != Index.NONE)
 _ANCHOR_BYTES = 4096
 
 
@@ -74,9 +68,9 @@ def abridge(rows: Iterable[jsonl.Row]) -> list[jsonl.Row]:
     kept: list[jsonl.Row] = []
     latest: dict[tuple[str, str], jsonl.Row] = {}  # the recurring events since the last turn
     for row in rows:
-        if not logs.is_usable_event(row) or row["event"] not in NAMES:
+        if not is_usable(row) or row["event"] not in NAMES:
             continue
-        if row["event"] in _TURNS:
+        if EVENTS[row["event"]].index == Index.ALL:
             row.pop("workers", None)  # a large job's list would be most of the index
             kept += [*latest.values(), row]
             latest.clear()

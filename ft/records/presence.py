@@ -24,8 +24,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from ft.base import durable
-
 TOUCH_EVERY_S = 3.0
 # The first touches come faster, because nodes that start together wait to see each other's.
 _FIRST_PAUSES_S = [0.5] * 10
@@ -163,24 +161,6 @@ def find_alive(launchers: Sequence[OtherLauncher]) -> OtherLauncher | None:
     for launcher in launchers:
         launcher.remove()
     return None
-
-
-def take_turn(folder: Path) -> Presence | None:
-    """Become the one process that does some work, unless a live one does it. Close it when done.
-
-    Turns are numbered files, and only one process can create the next.
-    """
-    with contextlib.ExitStack() as stack:
-        me = stack.enter_context(contextlib.closing(Presence(folder, "worker")))
-        last = max((int(file.name) for file in folder.iterdir() if file.name.isdigit()), default=0)
-        if last and find_alive([me.other((folder / str(last)).read_text() or "gone")]):
-            return None
-        try:
-            durable.write(folder / str(last + 1), me.name.encode(), exclusive=True, flush=False)
-        except FileExistsError:
-            return None
-        stack.pop_all()
-        return me
 
 
 def machine_id() -> str:

@@ -11,8 +11,9 @@ import yaml
 
 from ft.base import checksums, credentials, durable
 from ft.base.errors import LASTING, InputError
-from ft.records import backlog, jsonl, key_events, logs, upgrade
+from ft.records import backlog, jsonl, key_events, metric_rows, upgrade
 from ft.records.claims import Claims, Progress
+from ft.records.events import is_usable
 
 # The checksum of environment.json leaves these out. They describe the first launch, and damage to
 # them can cause a needless warning, but no other bits.
@@ -219,7 +220,10 @@ class RunDir:
 
     def _steps_after(self, offset: int) -> dict[int, jsonl.Row]:
         rows = jsonl.Follower(self.metrics_file, offset).rows()  # it skips a line that is cut
-        return {row["step"]: row for row in logs.leading_to_the_end(logs.usable_metrics(rows))}
+        return {
+            row["step"]: row
+            for row in metric_rows.leading_to_the_end(metric_rows.usable_metrics(rows))
+        }
 
     def follow(self, log: Path) -> jsonl.Follower:
         """Return a reader of the rows that the metrics or events gained since `__init__`."""
@@ -228,7 +232,7 @@ class RunDir:
     def events(self, *names: str) -> list[jsonl.Row]:
         """Return the events that have one of these names, oldest first."""
         rows = jsonl.Follower(self.events_file).rows()
-        return [row for row in rows if row.get("event") in names and logs.is_usable_event(row)]
+        return [row for row in rows if row.get("event") in names and is_usable(row)]
 
     def key_events(self, *names: str) -> list[jsonl.Row]:
         """Like `events`, but quick on a run of any age, and only those that a restart needs.

@@ -10,7 +10,8 @@ import numpy as np
 
 from ft.base import durable
 from ft.base.errors import InputError
-from ft.records import incidents, settings
+from ft.records import settings
+from ft.records.events import INCIDENTS, describe_incident
 from ft.records.run_dir import RunDir
 from ft.report import charts, summary
 from ft.report.ledger import Ledger
@@ -92,7 +93,7 @@ def _incidents(ledger: Ledger) -> list[dict[str, Any]]:
     step_times = history.steps.time[history.timed_rows]
     restore = {"time": -np.inf, "step": history.parent["step"] if history.parent else 0}
     found = []
-    for row in history.named(*RESTORES, *incidents.TEMPLATES):
+    for row in history.named(*RESTORES, *INCIDENTS):
         if row["event"] in RESTORES:
             restore = row
             continue
@@ -108,7 +109,7 @@ def _incidents(ledger: Ledger) -> list[dict[str, Any]]:
             "after_s": max(row["time"] - ledger.edges[0], 0),
             "step": step,
             "node": str(row.get("node")),
-            "text": incidents.describe(row),
+            "text": describe_incident(row),
         }
         for row, step in found[-MAX_INCIDENTS:]
     ]

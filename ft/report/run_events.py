@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ft.records import incidents, jsonl, logs
+from ft.records import jsonl
+from ft.records.events import INCIDENTS, TIERS, is_failed_audit, is_usable
 from ft.records.jsonl import Row
 from ft.records.jsonl import has_number as has_number
 from ft.records.run_dir import RunDir
@@ -20,7 +21,7 @@ FAULTS = ("failure", "hang")
 _RARE_EVENTS = {
     *("launch", "start", "regroup", "finish", "held", "released", "sample", "branch"),
     *RESTORES,
-    *incidents.TEMPLATES,
+    *INCIDENTS,
 }
 _SAVES_KEPT = 1000  # the newest of each tier, from which the planner takes its costs
 
@@ -61,21 +62,21 @@ class RunEvents:
 
     def _read_events(self, run: RunDir) -> None:
         final_steps = set(self.steps.step[self.steps.step == self.steps.last_step].tolist())
-        saves = {tier: collections.deque[Row](maxlen=_SAVES_KEPT) for tier in logs.TIERS}
+        saves = {tier: collections.deque[Row](maxlen=_SAVES_KEPT) for tier in TIERS}
         for row in jsonl.Follower(run.events_file).rows():
             name = row.get("event")
             if name == "checkpoint":
                 tier = row.get("tier")
-                if tier == "disk" and _is_usable(row) and row["step"] in final_steps:
+                if tier == "disk" and is_usable(row) and row["step"] in final_steps:
                     self.events.append(row)  # the ledger needs each save of a last step
-                elif tier in logs.TIERS:
+                elif tier in TIERS:
                     saves[tier].append(row)
             elif name == "audit":
                 self.audits += 1
                 self.last_audit = row.get("step")
-            elif isinstance(name, str) and name in _RARE_EVENTS and _is_usable(row):
+            elif isinstance(name, str) and name in _RARE_EVENTS and is_usable(row):
                 self.events.append(_with_ranks_by_node(row) if name == "start" else row)
-        self.events += [row for rows in saves.values() for row in rows if _is_usable(row)]
+        self.events += [row for rows in saves.values() for row in rows if is_usable(row)]
         self.events.sort(key=lambda row: row["time"])
 
     def _find_timed_rows(self) -> None:
@@ -112,23 +113,9 @@ class RunEvents:
             self.steps.kept &= self.steps.step <= restores[-1]["step"]
 
 
-def _is_usable(row: Row) -> bool:
-    """Return whether an event has the fields that we need, with the right types.
-
-    Users may log rows of their own, and a half-written row may happen to be valid JSON.
-    """
-    numbers = ["time"]
-    if row["event"] in ("checkpoint", *RESTORES):
-        numbers.append("step")
-    if "began" in row:
-        numbers.append("began")
-    has_numbers = all(has_number(row, key) for key in numbers)
-    return has_numbers and isinstance(row.get("workers", []), list)
-
-
 def _with_ranks_by_node(start: Row) -> Row:
     """Replace the list of workers, which is long in a large job, with a count for each node."""
-    workers = [worker for worker in start.pop("workers", []) if isinstance(worker, dict)]
+    workers = start.pop("workers", [])
     return start | {"ranks": collections.Counter(str(worker.get("node")) for worker in workers)}
 
 
@@ -150,4 +137,4 @@ def _unlogged_crashes(events: list[Row]) -> list[Row]:
 
 
 def ends_a_group(row: Row) -> bool:
-    return row["event"] in ("stop", "regroup", "finish", *FAULTS) or incidents.is_failed_audit(row)
+    return row["event"] in ("stop", "regroup", "finish", *FAULTS) or is_failed_audit(row)

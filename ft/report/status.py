@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ft.base.errors import Exit
-from ft.records import incidents, jsonl, logs
+from ft.records import jsonl, metric_rows
+from ft.records.events import INCIDENTS, TIERS, describe_incident, is_usable
 from ft.records.jsonl import Row, has_number
 from ft.records.run_dir import RunDir
 
@@ -30,11 +31,11 @@ _RESTORES = ("initialise", "restore")
 
 
 def read(run: RunDir) -> dict[str, Any]:
-    """Return the fields that docs/watching.md lists. Whatever is unknown is None."""
+    """Return the fields that docs/reference.md lists. Whatever is unknown is None."""
     environment = run.environment()
     events_offset = max(jsonl.size(run.events_file) - EVENTS_BYTES, 0)
     events = jsonl.Follower(run.events_file, events_offset).read()
-    events = [row for row in events if logs.is_usable_event(row) and has_number(row, "time")]
+    events = [row for row in events if is_usable(row) and has_number(row, "time")]
     logged_steps = _last_metrics(run)
 
     start = _newest(events, "start") or _find_start(run.events_file, events + logged_steps[-1:])
@@ -75,7 +76,7 @@ def read(run: RunDir) -> dict[str, Any]:
 
 def _last_metrics(run: RunDir) -> list[Row]:
     offset = max(jsonl.size(run.metrics_file) - METRICS_BYTES, 0)
-    rows = logs.usable_metrics(jsonl.Follower(run.metrics_file, offset).rows())
+    rows = metric_rows.usable_metrics(jsonl.Follower(run.metrics_file, offset).rows())
     return [row for row in rows if has_number(row, "time") and has_number(row, "step")]
 
 
@@ -116,7 +117,7 @@ def _find_start(log: Path, recent_rows: list[Row]) -> Row | None:
     nearby = itertools.islice(jsonl.Follower(log, max(low - (1 << 18), 0)).rows(), 10_000)
     for row in nearby:
         if row.get("event") == "start" and row.get("generation") == generation:
-            return row if logs.is_usable_event(row) else None
+            return row if is_usable(row) else None
     return None
 
 
@@ -195,8 +196,8 @@ def _nodes(start: Row | None) -> list[str] | None:
 
 def _checkpoints(events: list[Row], has_ended: bool) -> dict[str, Row | None]:
     """Return each tier's newest save that the run has not gone back behind since."""
-    newest: dict[str, Row | None] = dict.fromkeys(logs.TIERS)
-    tiers = ("disk",) if has_ended else logs.TIERS  # a run frees its RAM when it ends
+    newest: dict[str, Row | None] = dict.fromkeys(TIERS)
+    tiers = ("disk",) if has_ended else TIERS  # a run frees its RAM when it ends
     last_valid = float("inf")
     for row in reversed(events):
         if row["event"] in _RESTORES:
@@ -209,7 +210,7 @@ def _checkpoints(events: list[Row], has_ended: bool) -> dict[str, Row | None]:
 
 
 def _last_incident(events: list[Row]) -> Row | None:
-    row = _newest(events, *(incidents.TEMPLATES.keys() - {"stop"}))  # the state tells of a stop
+    row = _newest(events, *(set(INCIDENTS) - {"stop"}))  # the state tells of a stop
     if not row:
         return None
-    return {"event": row["event"], "time": row["time"], "text": incidents.describe(row)}
+    return {"event": row["event"], "time": row["time"], "text": describe_incident(row)}

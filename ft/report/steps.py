@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ft.records import jsonl, logs
+from ft.records import jsonl, metric_rows
 from ft.records.jsonl import Row
 from ft.records.run_dir import RunDir
 
@@ -88,7 +88,7 @@ class Steps:
 
 
 def rows(run: RunDir) -> Iterator[Row]:
-    return logs.iter_usable_metrics(jsonl.Follower(run.metrics_file).rows())
+    return metric_rows.iter_usable_metrics(jsonl.Follower(run.metrics_file).rows())
 
 
 def _bucket_and_chunk_rows(run: RunDir) -> tuple[int, int]:

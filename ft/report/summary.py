@@ -4,7 +4,7 @@ import collections
 import math
 import time
 
-from ft.records import incidents
+from ft.records.events import INCIDENTS
 from ft.records.run_dir import RunDir
 from ft.report.ledger import Ledger, Use
 from ft.report.run_events import RunEvents
@@ -67,7 +67,7 @@ def count_incidents(history: RunEvents) -> str:
     """Return a phrase such as `2 failures, 1 hang; 9 audits passed, the last at step 900`."""
     counts = collections.Counter(row["event"] for row in history.events)
     phrases = []
-    for name in incidents.TEMPLATES:
+    for name in INCIDENTS:
         if counts[name] == 1:
             phrases.append(f"1 {name}")
         elif counts[name] > 1:

@@ -262,7 +262,8 @@ class Session:
         reached = self.decision_log.unchanged_until(self.step + 1) or self.step
         if last < reached:
             raise InputError(
-                f"the loop ends at step {last}, but {self.run.path} is at step {reached}"
+                f"the loop ends at step {last}, but {self.run.path} is at step {reached}. "
+                "Raise the number in session.steps"
             )
         self._last_step = last
         self._metrics = StepMetrics(self.group, self._stream, last, flops_per_token)

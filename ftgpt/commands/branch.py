@@ -9,7 +9,7 @@ from ft.entry import branch
 from ft.entry.config_checks import STORAGE
 from ft.entry.entry import status_of
 from ft.guard.audit_record import AuditRecord
-from ftgpt.run_kind import is_train_run
+from ftgpt.stored_run import is_train_run
 
 
 def main() -> int:

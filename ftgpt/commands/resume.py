@@ -6,7 +6,8 @@ import train
 from ft import RunDir
 from ft.launcher.local import fork_server
 from ft.launcher.local.worker import exit_at_once, torchrun_rank
-from ftgpt import command_line, resume
+from ftgpt import command_line, resolve, startup
+from ftgpt.stored_run import StoredRun
 
 
 def main() -> int:
@@ -17,10 +18,12 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", help="key=value, as for `ftgpt train`")
     args = parser.parse_args()
 
+    def resume() -> int:
+        request = resolve.for_resume(StoredRun.read(RunDir(args.run)), args.overrides)
+        return startup.start(request, train.train)
+
     def start() -> int:
-        return command_line.launch_status(
-            lambda: resume.start(RunDir(args.run), args.overrides, train.train)
-        )
+        return command_line.launch_status(resume)
 
     if torchrun_rank() is not None:
         exit_at_once(start)

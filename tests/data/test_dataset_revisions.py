@@ -11,9 +11,11 @@ from support import tokens
 
 import data
 import ft
+from configs import Config
 from data import CorpusError, DataConfig, SourceConfig
 from data.reading import Reading
 from ftgpt import corpora, source_records
+from ftgpt.stored_run import StoredRun
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -42,18 +44,19 @@ def test_a_run_keeps_its_commit_after_the_hub_and_the_cache_have_changed(hub, tm
         config = dataclasses.replace(config, source="mix", path=None, mix=mix)
     run = ft.RunDir(tmp_path / "run")
     run.path.mkdir()
-    first = corpora.open_for_run(config, run)
-    run.create({"data": dataclasses.asdict(config)}, {"data": corpora.identity(first)})
-    run.metrics_file.touch()
+    first = corpora.open_for_run(config, run, None)
+    run.create(dataclasses.asdict(Config(data=config)), {"data": corpora.identity(first)})
     if is_mixture:
         source_records.write(run, {}, first, config)
         # `ftgpt resume` opens the recorded folder, and must record the same commit again.
-        source_records.write(run, {}, corpora.open_for_run(config, run, config), config)
+        resumed = corpora.open_for_run(config, run, StoredRun.read(run), config)
+        source_records.write(run, {}, resumed, config)
 
     hub.branches[None] = SECOND
     shutil.rmtree(config.cache_dir)
-    assert corpora.open_for_run(config, run).read(0, 1).tolist() == [*b"a"]
-    assert corpora.open_for_run(config, ft.RunDir(tmp_path / "new")).read(0, 1).tolist() == [*b"b"]
+    assert corpora.open_for_run(config, run, StoredRun.read(run)).read(0, 1).tolist() == [*b"a"]
+    new = ft.RunDir(tmp_path / "new")
+    assert corpora.open_for_run(config, new, None).read(0, 1).tolist() == [*b"b"]
 
 
 def test_a_prepared_dataset_needs_no_hub_and_another_revision_can_be_named(hub, prepare):

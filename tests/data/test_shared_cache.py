@@ -192,3 +192,15 @@ def test_a_corpus_that_an_earlier_version_half_prepared_resumes(
     assert prepare(file).fingerprint == corpus.fingerprint
     assert len(written) == len(sizes) - 3
     assert not [*corpus.folder.glob("*.partial"), *corpus.folder.glob("progress*")]
+
+
+def test_a_turn_is_refused_while_its_holder_lives_and_taken_from_a_silent_one(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.01)
+    lock = tmp_path / "work.lock"
+    with lease.take_turn(lock, "work", 1e9) as first, lease.take_turn(lock, "work", 1e9) as second:
+        assert (first, second) == (True, False)
+    lock.with_suffix(".lease").write_text("another-node 1234")
+    with lease.take_turn(lock, "work", 0.1) as successor:
+        assert successor

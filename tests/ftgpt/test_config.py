@@ -9,7 +9,7 @@ from support import ROOT, inject
 import gpt
 from configs import Config, keys
 from ft import InputError, RunDir
-from ftgpt import command_line, run_settings
+from ftgpt import command_line, stored_run
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_a_key_that_an_old_run_lacks_keeps_its_old_behaviour_unless_it_is_named(
     assert parse().parallel.loss == "auto"
     assert parse(old).parallel.loss == "plain"
     assert parse(old, "parallel.loss=auto").parallel.loss == "auto"
-    assert run_settings.first(RunDir(old.partition("=")[2])).parallel.loss == "plain"
+    assert stored_run.first_config(RunDir(old.partition("=")[2])).parallel.loss == "plain"
     # That run is older than the key watchdog.first_timeout, which this preset sets.
     assert parse("experiment=chaos").watchdog.first_timeout == 120
     assert parse(old, "experiment=chaos").watchdog.first_timeout == 600

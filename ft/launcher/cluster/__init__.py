@@ -1,6 +1,8 @@
 """How the launchers of several nodes form a group, and agree on why it ended.
 
-membership       `Cluster`: takes this launcher from one group to the next. Read it first.
+protocol         takes this launcher from one group to the next. Read it first.
+world            the clock, the store and the network, which the protocol is given
+cluster          runs the protocol with the real ones
 rounds           the keys that the launchers write for each group
 meeting          which of the nodes that have come are the next group
 node_monitor     watches the other nodes while the group trains

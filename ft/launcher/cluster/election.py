@@ -166,7 +166,7 @@ def _wait_for_launch(term: _Term, me: Presence, deadline: float) -> Any:
         if first.is_dead or first.is_silent or not term.is_current():
             term.keys.write_once("launch", ABANDONED)
         elif time.monotonic() > deadline:
-            raise Stopped(f"{first.description} is still preparing the run after launch.timeout")
+            raise Stopped(f"{first.description} is still preparing the run. Raise launch.timeout")
         else:
             time.sleep(presence.LOOK_EVERY_S)
     return launch

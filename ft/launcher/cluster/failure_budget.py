@@ -1,6 +1,6 @@
 """How often this node may still fail before it is left out."""
 
-import time
+from collections.abc import Callable
 
 _WINDOW_S = 3600.0  # a failure counts against a node for this long
 
@@ -11,19 +11,20 @@ class FailureBudget:
     An unfit node is taken into a group only if there would be too few nodes without it.
     """
 
-    def __init__(self, max_failures: int) -> None:
+    def __init__(self, max_failures: int, now: Callable[[], float]) -> None:
+        self._now = now
         self._max_failures = max_failures
         self._failure_times: list[float] = []
 
     def left(self) -> int:
-        recent = [when for when in self._failure_times if time.monotonic() - when < _WINDOW_S]
+        recent = [when for when in self._failure_times if self._now() - when < _WINDOW_S]
         return self._max_failures - len(recent)
 
     def is_unfit(self) -> bool:
         return self.left() <= 0
 
     def spend(self) -> None:
-        self._failure_times.append(time.monotonic())
+        self._failure_times.append(self._now())
 
     def spend_all(self) -> None:
         for _ in range(self.left()):

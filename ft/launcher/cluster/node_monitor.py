@@ -1,14 +1,11 @@
-"""Watches the other nodes while the ranks train. torchelastic looks only for nodes that join."""
+"""Watches the other nodes while the ranks train."""
 
-import contextlib
 import math
-import threading
-import time
 from collections.abc import Callable, Sequence
 
 from ft.launcher.cluster.failure_budget import FailureBudget
-from ft.launcher.cluster.pings import Pings
 from ft.launcher.cluster.rounds import Round
+from ft.launcher.cluster.world import World
 from ft.launcher.node import Node
 
 # This many missed pings in a row end the group. We count pings and not seconds, so that a machine
@@ -29,24 +26,22 @@ class StorePoll:
     """Tells when to look at the store again.
 
     Args:
-        round_: The round whose keys are read.
-        pings: Knows when another launcher has last woken this one.
-        quiet_every_s: The time between two looks at a folder, if nobody wakes this launcher.
+        world: This node's surroundings.
+        quiet_every_s: The time between two looks at a store in a folder.
+        wakes: Whether to look sooner if another launcher wakes this one.
     """
 
     def __init__(
-        self,
-        round_: Round,
-        pings: Pings | None,
-        quiet_every_s: float = _QUIET_POLL_END_EVERY_S,
+        self, world: World, quiet_every_s: float = _QUIET_POLL_END_EVERY_S, wakes: bool = True
     ) -> None:
-        self._pings = pings
-        self._quiet_every_s = quiet_every_s if round_.is_in_folder else 0
+        self._world = world
+        self._quiet_every_s = quiet_every_s if world.store_is_in_folder else 0
+        self._wakes = wakes
         self._last_look = -math.inf
 
     def is_due(self) -> bool:
-        now = time.monotonic()
-        is_awake = self._pings and self._last_look < self._pings.woken_at + _AWAKE_S
+        now = self._world.now()
+        is_awake = self._wakes and self._last_look < self._world.pings.woken_at + _AWAKE_S
         if not is_awake and now - self._last_look < self._quiet_every_s:
             return False
         self._last_look = now
@@ -56,26 +51,23 @@ class StorePoll:
 class NodeMonitor:
     """Sets `group_ended` or `wants_regroup` when the current group should not go on.
 
-    Each check has a thread of its own, so that a slow store or a silent node delays neither the
-    other checks nor the watchdog.
-
     Args:
+        world: This node's surroundings.
         round_: The round of the current group.
         members: Its nodes, in the order of their ranks.
         me: This node.
         node_range: The smallest and the largest number of nodes in a group.
         failures: This node's recent failures.
-        pings: This node's, by which other launchers wake it.
     """
 
     def __init__(
         self,
+        world: World,
         round_: Round,
         members: Sequence[Node],
         me: Node,
         node_range: tuple[int, int],
         failures: FailureBudget,
-        pings: Pings,
     ) -> None:
         self.group_ended = False  # another node has said so, or our neighbour does not answer
         self.wants_regroup = False  # to take in a waiting node, or to leave this one out
@@ -84,28 +76,21 @@ class NodeMonitor:
         self._me = me
         self._min_nodes, self._max_nodes = node_range
         self._failures = failures
-        self._pings = pings
+        self._pings = world.pings
         self._missed_pings = 0
         self._was_unfit = False
-        self._end_poll = StorePoll(round_, pings)
-        self._waiting_poll = StorePoll(round_, pings, _QUIET_POLL_WAITING_EVERY_S)
-        self._heartbeat_poll = StorePoll(round_, None, _QUIET_HEARTBEAT_EVERY_S)
-        self._members_poll = StorePoll(round_, None, _QUIET_KEEP_MEMBERS_EVERY_S)
-        self._closed = threading.Event()
-        self._repeat(self._poll_end, _POLL_END_EVERY_S)
-        self._repeat(self._ping_neighbour, _PING_EVERY_S)
-        self._repeat(self._send_heartbeat_and_check_members, _PING_EVERY_S)
+        self._end_poll = StorePoll(world)
+        self._waiting_poll = StorePoll(world, _QUIET_POLL_WAITING_EVERY_S)
+        self._heartbeat_poll = StorePoll(world, _QUIET_HEARTBEAT_EVERY_S, wakes=False)
+        self._members_poll = StorePoll(world, _QUIET_KEEP_MEMBERS_EVERY_S, wakes=False)
 
-    def close(self) -> None:
-        self._closed.set()
-
-    def _repeat(self, check: Callable[[], None], every_s: float) -> None:
-        def loop() -> None:
-            while not self._closed.wait(every_s):
-                with contextlib.suppress(OSError):  # training goes on while the store is down
-                    check()
-
-        threading.Thread(target=loop, daemon=True).start()
+    def checks(self) -> list[tuple[Callable[[], None], float]]:
+        """Return the functions to call while the group trains, each with its period in seconds."""
+        return [
+            (self._poll_end, _POLL_END_EVERY_S),
+            (self._ping_neighbour, _PING_EVERY_S),
+            (self._send_heartbeat_and_check_members, _PING_EVERY_S),
+        ]
 
     def _poll_end(self) -> None:
         # After a missed ping we may be cut off, and then no wake would reach us.
@@ -140,9 +125,5 @@ class NodeMonitor:
                 self.wants_regroup = True
 
     def _fit_waiting_nodes(self) -> list[Node]:
-        search = self._round.plan_before.search
-        return [
-            node
-            for node, unfit in self._round.waiting_nodes().items()
-            if not unfit and not search.is_left_out(node.id, self._round.job_time())
-        ]
+        waiting = self._round.waiting_nodes()
+        return [node for node in waiting if not waiting[node] and not self._round.is_left_out(node)]

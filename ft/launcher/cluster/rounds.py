@@ -18,14 +18,11 @@ Each node adds its part to `arrived`, `seen` and `reports`. Apart from these and
 each key is written once: the first value stays.
 """
 
-import time
-import uuid
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from ft.launcher.attribution import NodeReport, RestartPlan
-from ft.launcher.cluster.folder_store import FolderStore
-from ft.launcher.cluster.store import Store
+from ft.launcher.cluster.world import World
 from ft.launcher.node import Node
 
 
@@ -40,27 +37,31 @@ class Round:
     """Reads and writes the keys of one round.
 
     Args:
-        store: The launchers' store.
+        world: Has the launchers' store, and this node's clock.
         number: The round's number. The first is 0.
         plan_before: The plan that led to this round.
         invited_only: Whether only the nodes that this plan invited may take part.
     """
 
     def __init__(
-        self, store: Store, number: int, plan_before: RestartPlan, invited_only: bool
+        self, world: World, number: int, plan_before: RestartPlan, invited_only: bool = False
     ) -> None:
         self.number = number
         self.plan_before = plan_before
         self.invited_only = invited_only
-        self.began = time.monotonic()  # when this launcher came to the round
-        self.is_in_folder = isinstance(store.backend, FolderStore)
-        self._store = store
+        self.began = world.now()  # when this launcher came to the round
+        self._now = world.now
+        self._store = world.store
         self._members: list[Node] | None = None
         self._own_request = ""  # the key of this node's last request to join
 
     def job_time(self) -> float:
         """About how many seconds the job has run. Nodes whose clocks differ still agree on it."""
-        return self.plan_before.job_time + time.monotonic() - self.began
+        return self.plan_before.job_time + self._now() - self.began
+
+    def is_left_out(self, node: Node) -> bool:
+        """Whether the node must stay out for now, as it may be the cause of hangs."""
+        return self.plan_before.search.is_left_out(node.id, self.job_time())
 
     def arrive(self, node: Node) -> None:
         self._store.add(f"{self.number}/arrived", [node, True])
@@ -69,12 +70,9 @@ class Round:
         self._store.add(f"{self.number}/arrived", [node, False])
 
     def arrived(self) -> set[Node]:
-        entries = [
-            (Node(*node), came) for node, came in self._store.read_added(f"{self.number}/arrived")
-        ]
-        return {node for node, came in entries if came} - {
-            node for node, came in entries if not came
-        }
+        entries = self._store.read_added(f"{self.number}/arrived")
+        departed = {Node(*node) for node, came in entries if not came}
+        return {Node(*node) for node, _ in entries} - departed
 
     def choose(self, nodes: list[Node]) -> None:
         self._write_once("chosen", nodes)
@@ -164,7 +162,7 @@ class Round:
         return RestartPlan(**stored) if stored else None
 
     def send_heartbeat(self) -> None:
-        self._store.overwrite("heartbeat", GroupHeartbeat(self.number, uuid.uuid4().hex))
+        self._store.overwrite("heartbeat", GroupHeartbeat(self.number, repr(self._now())))
 
     def last_heartbeat(self) -> GroupHeartbeat:
         """The last heartbeat from any node. It may come from another round."""

@@ -33,13 +33,13 @@ class Store:
     """
 
     def __init__(self, backend: Backend, signer: Signer, scope: str) -> None:
-        self.backend = backend
+        self._backend = backend
         self._signer = signer
         self._scope = scope
 
     def read(self, key: str) -> Any:
         """The key's value, or None if it is not set."""
-        line = self.backend.read(key)
+        line = self._backend.read(key)
         if line is None:
             return None
         if not self._is_signed(key, line):
@@ -48,18 +48,18 @@ class Store:
 
     def write_once(self, key: str, value: Any) -> bool:
         """Set the key, unless it is set already. Returns whether this call was the first."""
-        return self.backend.write_once(key, self._signed(key, value))
+        return self._backend.write_once(key, self._signed(key, value))
 
     def overwrite(self, key: str, value: Any) -> None:
-        self.backend.overwrite(key, self._signed(key, value))
+        self._backend.overwrite(key, self._signed(key, value))
 
     def add(self, key: str, value: Any) -> None:
         """Add a value to the key's collection, which is read in one call however large it is."""
-        self.backend.add(key, self._signed(key, value))
+        self._backend.add(key, self._signed(key, value))
 
     def read_added(self, key: str) -> list[Any]:
         """The values that this job's launchers have added to the key, in no certain order."""
-        lines = self.backend.read_added(key)
+        lines = self._backend.read_added(key)
         return [_value_in(line) for line in lines if self._is_signed(key, line)]
 
     def _signed(self, key: str, value: Any) -> bytes:

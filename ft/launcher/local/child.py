@@ -80,7 +80,10 @@ class Child:
                 problem = "the fork server has died" if isinstance(error, EOFError) else str(error)
                 fork_server.kill()
         else:
-            raise Stopped(f"cannot start a process, in {_START_ATTEMPTS} attempts: {problem}")
+            raise Stopped(
+                f"cannot start a process, in {_START_ATTEMPTS} attempts: {problem}. "
+                "Check this node's memory, and its limit on processes"
+            )
         assert self._process.pid
         self.pid = self._process.pid
         # multiprocessing takes the child for dead once the fork server has died. psutil looks at

@@ -70,14 +70,6 @@ def test_of_launchers_that_start_together_just_one_is_the_first(apart, tmp_path,
         join(tmp_path, stack, seed=1)
 
 
-def test_just_one_process_has_the_turn_until_it_is_done(apart, tmp_path):
-    for _ in range(2):
-        futures = [in_background(lambda: presence.take_turn(tmp_path)) for _ in range(4)]
-        (holder,) = filter(None, [future.result() for future in futures])
-        assert presence.take_turn(tmp_path) is None
-        holder.close()
-
-
 @pytest.mark.parametrize(("one", "other"), [(False, False), (False, True), (True, False)])
 def test_a_second_job_is_refused(apart, tmp_path, stack, one, other):
     stack.enter_context(run_lock.hold(ft.RunDir(tmp_path), shared=one))

@@ -71,7 +71,7 @@ def test_a_process_without_the_run_folder_can_neither_join_nor_steer(open_store,
 
     ours.write_once("0/ended", True)
     stranger.write_once("0/plan", {})
-    stranger.backend.write_once("1/ended", stranger.backend.read("0/ended"))
+    stranger._backend.write_once("1/ended", stranger._backend.read("0/ended"))
     for key in "0/plan", "1/ended":
         with pytest.raises(OSError, match="not written by a launcher of this job"):
             ours.read(key)

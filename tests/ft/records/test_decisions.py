@@ -137,3 +137,14 @@ def test_a_frozen_writer_does_not_block_a_log(tmp_path):
         fcntl.flock(frozen, fcntl.LOCK_EX)
         jsonl.append(log, {"step": 1})
     assert jsonl.read(log) == [{"step": 1}]
+
+
+def test_a_restart_reads_few_claims_however_many_there_are(tmp_path, monkeypatch):
+    run = RunDir(tmp_path)
+    decide(Generation.claim(run), 2, a=1)
+    for _ in range(30):
+        Generation.claim(run)
+    read, numbers = run.claims.read, set()
+    monkeypatch.setattr(run.claims, "read", lambda number: numbers.add(number) or read(number))
+    assert Generation.claim(run).history.settings(FIRST) == {"a": 1, "b": 0}
+    assert numbers == {2, 31}

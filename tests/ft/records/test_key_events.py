@@ -8,7 +8,8 @@ from support import flip_bit
 
 from ft import RunDir, WatchdogConfig
 from ft.checkpoint import interval
-from ft.records import jsonl, key_events, logs
+from ft.records import jsonl, key_events
+from ft.records.events import TIERS, is_usable
 from ft.watchdog.timeouts import Timeouts
 
 
@@ -45,7 +46,7 @@ def random_events(rng, count):
                     {"event": "hang", "phase": rng.choice(["step", "save"]), "step": step // 99}
                 ]
                 rows += [{"event": "start", "world_size": 1, "workers": []}]
-            rows += [{"event": "restore", "step": step, "source": rng.choice(logs.TIERS)}]
+            rows += [{"event": "restore", "step": step, "source": rng.choice(TIERS)}]
         for row in rows:
             yield {"time": time, "generation": generation, **row}
 
@@ -61,7 +62,7 @@ def what_a_restart_learns(run):
     events = key_events.read(run.events_file)
     return {
         "saved": (run.saved_step(), run.progress()),
-        "history": [interval.history(events, tier) for tier in logs.TIERS],
+        "history": [interval.history(events, tier) for tier in TIERS],
         "cost": [row["cost_s"] for row in run.key_events("interval")][-1:],
         "timeouts": [timeouts.of(phase) for phase in ("step", "save")],
         "turns": [row["time"] for row in run.key_events("start", "hang", "decision")],
@@ -81,7 +82,7 @@ def test_the_index_gives_the_answers_of_the_whole_log(tmp_path, monkeypatch, see
             run.update_index()
         found = what_a_restart_learns(run)
         with monkeypatch.context() as patch:
-            whole = list(filter(logs.is_usable_event, jsonl.read(run.events_file)))
+            whole = list(filter(is_usable, jsonl.read(run.events_file)))
             patch.setattr(key_events, "read", lambda log, whole=whole: whole)
             assert found == what_a_restart_learns(run)
     assert len(key_events.read(run.events_file)) < len(whole) / 3

@@ -63,7 +63,10 @@ def describe(row: Row) -> str | None:
             rule = _INTERVAL_RULES[row["rule"]].format(**row)
             return f"saving to {row['tier']} every {row['seconds']:,.1f} s ({rule})"
         case "skip":
-            return f"warning: step {row['step']} skips {row['tier']}: a save is still under way"
+            return (
+                f"warning: step {row['step']} skips {row['tier']}: a save is still under way. "
+                "Raise that tier's interval, or set it to auto"
+            )
         case "warning":
             return f"warning: {row['message']}"
         case "profile":

@@ -1,50 +1,13 @@
-"""Leaving the damaged rows out of `events.jsonl` and `metrics.jsonl`.
+"""Finds the rows of `metrics.jsonl` that count: those that are neither damaged nor undone.
 
-These logs are for people, and a run resumes without them. The program takes only hints from them,
-such as how long a step may take. A damaged row can still be valid JSON, so these functions drop the
-rows that a reader would trip over.
+The log has no checksums, and a damaged row can still be valid JSON.
 """
 
 from collections.abc import Iterable, Iterator
 
 from ft.records.jsonl import Row
 
-TIERS = ("memory", "peer", "disk")
 SOURCE_PREFIXES = ("tokens/", "val_loss/")  # a mixture logs these for each of its sources
-
-_NUMBER = (int, float)
-# The fields that the program itself reads from an event, and their types.
-_NEEDED_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
-    "start": {"world_size": int},
-    "resize": {"world_size": int},
-    "initialise": {"step": int},
-    "restore": {"step": int},
-    "checkpoint": {"step": int, "tier": str},
-    "interval": {"cost_s": _NUMBER, "flush_s": _NUMBER},
-    "limits": {"workload": str, "seconds": dict},
-    "finish": {"step": int},
-    "hang": {"phase": str, "step": int},
-    "stack_changed": {"stack": dict},
-}
-
-
-def is_usable_event(row: Row) -> bool:
-    """Return whether an event has every field that the program reads from it."""
-    name = row.get("event")
-    if not isinstance(name, str):
-        return False
-    needed = {"time": _NUMBER, **_NEEDED_FIELDS.get(name, {})}
-    if not all(isinstance(row.get(field), kind) for field, kind in needed.items()):
-        return False
-    if name == "checkpoint":
-        return row["tier"] in TIERS
-    if name == "limits":
-        world_size = row.get("world_size", 1)
-        has_size = isinstance(world_size, int) and world_size > 0
-        return has_size and all(isinstance(value, _NUMBER) for value in row["seconds"].values())
-    if name == "restore":
-        return row.get("source", "disk") in TIERS
-    return True
 
 
 def usable_metrics(rows: Iterable[Row]) -> list[Row]:
