@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests start many interpreters, and each would otherwise compile the source again.
-PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 2
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist worksteal
 INSTALLED := .venv/.installed
 TORCHFT := .venv/torchft/torchft/__init__.py
 # The GPU targets install nothing, so that they run on a GPU image with its own torch. They use

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import data
 from bench.baselines.recipe import Recipe
@@ -84,13 +84,12 @@ class LoggedJob(Job):
         timeout_s: float,
         env: Mapping[str, str],
     ) -> None:
-        self._output_file = log
         log.write_text(f"$ {shlex.join(command)}\n")
-        redirected = ["sh", "-c", 'exec "$@" >>"$0" 2>&1', str(log), *command]
-        super().__init__(redirected, run_dir, timeout_s, env=env)
+        self._log = log
+        super().__init__(command, run_dir, timeout_s, env=env)
 
-    def output(self) -> str:
-        return self._output_file.read_text(errors="replace")
+    def _open_output(self) -> IO[bytes]:
+        return self._log.open("a+b")
 
 
 class Workspace:

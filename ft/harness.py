@@ -52,9 +52,12 @@ class Job:
         self._timeout_s = timeout_s
         self._event_log = self.run.follow(self.run.events_file)
         self._events: list[jsonl.Row] = []
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._output = self._open_output()
         self.process = self._start(command, self._output, popen)
         self._known_processes = {psutil.Process(self.process.pid)}
+
+    def _open_output(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()
 
     def _start(
         self, command: Sequence[str], output: IO[bytes], popen: dict[str, Any]

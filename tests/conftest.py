@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import warm_server
 from hypothesis import settings
 from support import ENDLESS, SMALL, TRAIN, call_train, write_text
-from warm_server import WarmJob
 
 import data
 import ft
@@ -17,6 +17,7 @@ from ft import harness
 from ft.launcher.local import fork_server
 from ftgpt import cli
 
+ColdJob = warm_server.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Otherwise each compiling worker spends seconds on trying out the C++ compiler's vector support.
@@ -88,9 +89,15 @@ def start(small, tmp_path):
 
     def start(*overrides, command=TRAIN, name="run", **popen):
         folder = tmp_path / name
-        return WarmJob([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
+        return harness.Job([*command, *small, f"run.dir={folder}", *overrides], folder, **popen)
 
     return start
+
+
+@pytest.fixture
+def cold_job():
+    """The class of a job that starts a new interpreter, for a test of the start itself."""
+    return ColdJob
 
 
 @pytest.fixture

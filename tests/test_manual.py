@@ -46,7 +46,8 @@ def test_every_python_name_exists(file):
 def test_the_listed_methods_have_their_signatures(cls):
     table = page("reference").split(f"## `ft.{cls.__name__}`")[1].split("\n#")[0]
     cells = "".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
-    assert (methods := re.findall(r"`(\w+)\((.*?)\)`", cells))
+    methods = re.findall(r"`(\w+)\((.*?)\)`", cells)
+    assert methods
     for name, listed in methods:
         _self, *parameters = inspect.signature(getattr(cls, name)).parameters.values()
         assert listed == ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)

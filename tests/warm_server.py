@@ -1,53 +1,80 @@
-"""Starts `train.py` and `ftgpt` as copies of a process that has made their imports.
+"""Starts Python programs as copies of a server that has made their imports.
 
 The imports take five seconds, which is most of a test with tiny models. Each copy is a real
-launcher, in a session of its own. A command with any other program, or with its own environment,
-starts a new interpreter as usual, so those tests still cover a cold start.
+launcher, in a session of its own. There is one server for each interpreter and each value of the
+variables that imports read. A command with another program before it starts as usual.
 """
 
 import atexit
+import contextlib
 import functools
 import gc
 import importlib
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import time
+import traceback
+from pathlib import Path
 
-from support import FTGPT, ROOT, TRAIN
+import psutil
 
-from ft import harness
-from ft.launcher.local import fork_server
-from ftgpt import cli
+ROOT = Path(__file__).parent.parent
+_SESSIONS = set()  # of all copies so far
+_READ_BY_IMPORTS = ("PYTHON", "LD_", "OMP_", "MKL_", "ATEN_", "TMPDIR", "TORCH", "HF_", "FAKE_")
+_LIBRARIES = ("torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "hydra")
+_PROJECT = ("train", "ft.exports", "ftgpt.cli")
 
 
-class WarmJob(harness.Job):
-    def _start(self, command, output, popen):
-        words = list(map(str, command))
-        if popen.keys() <= {"cwd"} and words[: len(TRAIN)] == TRAIN:
-            return Copy(["train.py", *words[len(TRAIN) :]], output, **popen)
-        if popen.keys() <= {"cwd"} and words[0] == FTGPT:
-            return Copy(["ftgpt", *words[1:]], output, **popen)
-        return super()._start(command, output, popen)
+def install():
+    """Make every `harness.Job` of this process warm. Returns the class of a job that is not."""
+    from ft import harness
+
+    class ColdJob(harness.Job):
+        _start = harness.Job._start
+
+    def start(job, command, output, popen):
+        program, *arguments = map(str, command)
+        if Path(program).name == "ftgpt":
+            program, arguments = sys.executable, [program, *arguments]
+        if Path(program).name == "python" and popen.keys() <= {"cwd", "env"}:
+            return Copy(program, arguments, output, **popen)
+        return ColdJob._start(job, command, output, popen)
+
+    harness.Job._start = start
+    return ColdJob
+
+
+def survivors():
+    """The processes that copies have started, and that still run."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(ProcessLookupError, psutil.Error):
+            if os.getsid(process.pid) in _SESSIONS and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
 
 
 class Copy:
     """What the tests use of a `subprocess.Popen`, for a child of the server."""
 
-    def __init__(self, argv, output, cwd="."):
+    def __init__(self, python, arguments, output, cwd=".", env=os.environ):
         self.returncode = None
-        self.pid = _ask(
-            argv=argv,
+        self._server = _server_for(python, Path(cwd, arguments[0]).parent, env)
+        self.pid = self._ask(
+            arguments=arguments,
             output=f"/proc/{os.getpid()}/fd/{output.fileno()}",
             cwd=os.path.abspath(cwd),  # noqa: PTH100
-            environment=dict(os.environ),
+            environment=dict(env),
         )
+        _SESSIONS.add(self.pid)
 
     def poll(self):
         if self.returncode is None:
-            self.returncode = _ask(poll=self.pid)
+            self.returncode = self._ask(poll=self.pid)
         return self.returncode
 
     def wait(self):
@@ -65,23 +92,31 @@ class Copy:
     def kill(self):
         self.send_signal(signal.SIGKILL)
 
+    def _ask(self, **request):
+        print(json.dumps(request), file=self._server.stdin, flush=True)
+        return json.loads(self._server.stdout.readline())
+
+
+def _server_for(python, folder, env):
+    read = {name: value for name, value in env.items() if name.startswith(_READ_BY_IMPORTS)}
+    paths = [*env.get("PYTHONPATH", "").split(os.pathsep), str(ROOT)]
+    read["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+    is_a_fork = (folder / "ft").exists() and folder.resolve() != ROOT.resolve()
+    modules = _LIBRARIES if is_a_fork else _LIBRARIES + _PROJECT
+    return _server(python, modules, frozenset(read.items()))
+
 
 @functools.cache
-def _server():
+def _server(python, modules, variables):
     """It ends when this process does, as its input closes."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-c", "import warm_server; warm_server.serve()"]
-    env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/tests"}
-    return subprocess.Popen(command, cwd=ROOT, env=env, text=True, start_new_session=True, **pipes)
+    others = {k: v for k, v in os.environ.items() if not k.startswith(_READ_BY_IMPORTS)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [python, "-P", __file__, *modules]
+    return subprocess.Popen(command, env=others | dict(variables), start_new_session=True, **pipes)
 
 
-def _ask(**request):
-    print(json.dumps(request), file=_server().stdin, flush=True)
-    return json.loads(_server().stdout.readline())
-
-
-def serve():
-    for module in "train", *fork_server.PRELOAD:
+def _serve(modules):
+    for module in modules:
         importlib.import_module(module)
     gc.freeze()
     for line in sys.stdin:
@@ -94,7 +129,7 @@ def serve():
         print(json.dumps(answer), flush=True)
 
 
-def _be_the_command(argv, output, cwd, environment):
+def _be_the_command(arguments, output, cwd, environment):
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), 1)
@@ -102,8 +137,34 @@ def _be_the_command(argv, output, cwd, environment):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
-    sys.argv = argv
-    status = cli.main() if argv[0] == "ftgpt" else sys.modules["train"].main()
+    status = 0
+    try:
+        _run(arguments)
+    except SystemExit as end:
+        status = end.code
+    except BaseException:
+        traceback.print_exc()
+        status = 1
     atexit._run_exitfuncs()
     sys.stdout.flush()
-    os._exit(status)  # to unload torch would take a second
+    os._exit(status or 0)  # to unload torch would take a second
+
+
+def _run(arguments):
+    """Do what `python` does with these arguments."""
+    match arguments:
+        case ["-m", module, *rest] | ["-P", "-m", module, *rest]:
+            sys.argv = [module, *rest]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case ["-c", program, *rest]:
+            sys.argv = ["-c", *rest]
+            sys.path.insert(0, "")
+            exec(program, {"__name__": "__main__"})
+        case [script, *_]:
+            sys.argv = arguments
+            sys.path.insert(0, str(Path(script).resolve().parent))
+            runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1:])

@@ -28,7 +28,7 @@ IS_FULL_SIZE = ON_GPU and "GPU_TESTS_TINY" not in os.environ
 # The arguments of Python:
 TRAIN = [str(ROOT / "train.py")]
 ON_ONE_CARD = [str(Path(__file__).with_name("train_on_one_card.py"))]
-CHAOS = ["-c", "import sys, ftgpt.cli; sys.exit(ftgpt.cli.main())", "chaos"]
+CHAOS = ["-m", "ftgpt", "chaos"]
 
 EVERY_RUN = [
     f"train.device={'cuda' if ON_GPU else 'cpu'}",

@@ -10,6 +10,8 @@ from support import ROOT
 from bench import gpu
 from bench.workspace import environment_with
 
+WITH_WARM_JOBS = "import bench.gpu, warm_server; warm_server.install(); exit(bench.gpu.main())"
+
 
 @pytest.mark.job
 def test_make_test_gpu_starts_with_only_the_packed_packages(tmp_path):
@@ -25,10 +27,10 @@ def test_make_test_gpu_starts_with_only_the_packed_packages(tmp_path):
 @pytest.mark.job
 def test_every_part_runs_with_only_the_packed_packages(tmp_path):
     python = make_python(tmp_path / "python")
-    env = environment_with()
+    env = environment_with(ROOT / "tests")
     env["TORCH_COMPILE_DISABLE"] = "1"  # five compiles would take minutes
     logs = tmp_path / "logs"
-    command = [python, "-m", "bench.gpu", "train.device=cpu", f"--logs={logs}"]
+    command = [python, "-c", WITH_WARM_JOBS, "train.device=cpu", f"--logs={logs}"]
     result = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, [file.read_text() for file in logs.glob("*-error.log")]
 

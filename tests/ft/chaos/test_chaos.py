@@ -6,8 +6,8 @@ import shlex
 import sys
 from types import SimpleNamespace
 
-import psutil
 import pytest
+import warm_server
 from support import ROOT
 
 import ft
@@ -27,8 +27,7 @@ def trial(ftgpt, small, tmp_path):
 
     def trial(*arguments, status=0):
         output = ftgpt("chaos", *kept, *places, *arguments, status=status)
-        for process in psutil.process_iter(["cmdline"]):
-            assert str(tmp_path) not in " ".join(process.info["cmdline"] or [])
+        assert not warm_server.survivors()
         assert not list(tmp_path.glob("ram/*"))
         return output
 

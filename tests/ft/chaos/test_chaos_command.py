@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+import warm_server
 from support import ROOT, TRAIN
 
 import ft
@@ -27,6 +28,7 @@ def trial(ftgpt, tmp_path, monkeypatch):
         output = ftgpt("chaos", f"checkpoint.memory_dir={tmp_path}/ram", *arguments, status=status)
         for process in psutil.process_iter(["cmdline"]):
             assert str(tmp_path) not in " ".join(process.info["cmdline"] or [])
+        assert not warm_server.survivors()
         assert not list(tmp_path.glob("ram/*"))
         return output
 

@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 
-from ft import harness
 from ft.parallel import device
 
 SCRIPT = """
@@ -33,11 +32,11 @@ if __name__ == "__main__":
 
 
 @pytest.mark.job
-def test_a_script_runs_on_two_launchers_and_no_worker_reads_it_again(tmp_path):
+def test_a_script_runs_on_two_launchers_and_no_worker_reads_it_again(cold_job, tmp_path):
     (tmp_path / "loop.py").write_text(SCRIPT)
 
     def start(name):
-        return harness.Job([sys.executable, "./loop.py", name], tmp_path / "run", cwd=tmp_path)
+        return cold_job([sys.executable, "./loop.py", name], tmp_path / "run", cwd=tmp_path)
 
     with start("a") as a, start("b") as b:
         for job in a, b:
