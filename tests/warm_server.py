@@ -142,6 +142,9 @@ def _be_the_command(arguments, output, cwd, environment):
         _run(arguments)
     except SystemExit as end:
         status = end.code
+        if isinstance(status, str):
+            print(status, file=sys.stderr)
+            status = 1
     except BaseException:
         traceback.print_exc()
         status = 1

@@ -112,8 +112,7 @@ def test_a_spike_names_its_source_and_a_dropped_source_is_read_again(ftgpt, mix,
     ftgpt("branch", run.path, texts / "early", "--step", 0)
     assert "data.mix.c.path=PATH" in ftgpt("resume", texts / "early", status=2)
     status = json.loads(ftgpt("status", texts / "early", "--json"))
-    assert status["state"] == "failed"
-    assert "need the source c" in status["error"]
+    assert status["state"] == "stopped", "a refused launch leaves the run where it was"
     moved = write_text(texts / "moved.txt", words=1100, seed=2)
     again = ["--into", texts / "again", "--nproc", 1, f"data.mix.c.path={moved}"]
     assert "The runs are equal" in ftgpt("replay", run.path, *again)

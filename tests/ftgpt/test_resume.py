@@ -1,11 +1,10 @@
 """Repeating a command: unchanged, and with other settings."""
 
-import json
-
 import pytest
 from support import field, inject, write_text
 
 from ft import RunDir, harness
+from ft.base import checksums
 from ft.records import jsonl
 
 pytestmark = pytest.mark.job
@@ -54,9 +53,7 @@ def test_a_changed_setting_holds_from_the_step_after_the_restore(run, reference)
 
 def test_another_stack_is_said_once(run):
     begun = run(*DIES_AT_8, status=1).run
-    record = begun.environment()
-    record["stack"]["torch"] = "2.0.0"
-    begun.environment_file.write_text(json.dumps(record))
+    checksums.write(begun.stack_file, checksums.read(begun.stack_file) | {"torch": "2.0.0"})
     output = run().output
     assert "torch was 2.0.0" in output
     assert "bits may differ" in output

@@ -81,7 +81,7 @@ def test_a_node_with_unusable_gpus_cannot_start_a_job_of_several_on_the_cpu(tmp_
 
 
 @pytest.mark.job
-def test_a_script_may_ask_for_a_gpu_before_it_calls_ft_run(tmp_path):
+def test_a_script_may_ask_for_a_gpu_before_it_calls_ft_run(cold_job, tmp_path):
     script = (ROOT / "tests/own_loop.py").read_text().partition("if __name__")[0]
     script += f"""
 import pretend_driver
@@ -96,7 +96,7 @@ if __name__ == "__main__":
 """
     (tmp_path / "loop.py").write_text(script)
     command = [sys.executable, "loop.py"]
-    with harness.Job(command, tmp_path / "run", cwd=tmp_path, env=environment_with(HERE)) as job:
+    with cold_job(command, tmp_path / "run", cwd=tmp_path, env=environment_with(HERE)) as job:
         assert job.wait() == 0, job.output()
     assert field(job.run, "failure", "cause") == ["was killed by SIGKILL"]
 

@@ -12,6 +12,7 @@ from support import ROOT
 
 import ft
 from ft.chaos import faults, local_cluster, settings
+from ft.records import events, jsonl
 from ft.report.ledger import Ledger, Use
 from ftgpt import chaos_plan
 
@@ -29,6 +30,8 @@ def trial(ftgpt, small, tmp_path):
         output = ftgpt("chaos", *kept, *places, *arguments, status=status)
         assert not warm_server.survivors()
         assert not list(tmp_path.glob("ram/*"))
+        for log in tmp_path.glob("trials/*/hurt/events.jsonl"):
+            assert [row for row in jsonl.read(log) if not events.is_usable(row)] == []
         return output
 
     return trial

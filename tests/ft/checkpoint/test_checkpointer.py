@@ -387,6 +387,7 @@ def damage_each_file(group, root):
     _, checkpoints = resume(group, folder, settings(folder), {"state": state})
     for step in 1, 2, 3:
         make_step(group, state, checkpoints, step)
+    checkpoints.abandon()
     group.lead(lambda: str(shutil.copytree(folder, whole)))
     rng = random.Random(0)
     outcomes = []
@@ -408,7 +409,8 @@ def damage_each_file(group, root):
                 damage(folder / file)
             group.gather(None)  # a barrier: rank 1 must not look before the damage is done
             state = Stamped(group)
-            found, _ = resume(group, folder, settings(folder), {"state": state})
+            found, checkpoints = resume(group, folder, settings(folder), {"state": state})
+            checkpoints.abandon()  # its threads prepare slots in the folder
             assert state.steps() == {found.step}
             outcomes.append(["+".join(lost), found.step, found.source])
     return outcomes

@@ -18,6 +18,7 @@ from werkzeug.serving import make_server
 
 import ft
 from ft import harness
+from ft.base.errors import Stopped
 from ft.checkpoint.digest import digest_together
 from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
@@ -87,7 +88,7 @@ def choose_rollback(group, folder, root):
     generation = Generation.begin(ft.RunDir(folder), group)
     try:
         return rollback_target(ft.CheckpointConfig(dir=root), generation, group, 4)
-    except Unreachable as error:
+    except Stopped as error:
         return str(error)
 
 

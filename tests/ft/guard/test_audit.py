@@ -177,9 +177,9 @@ def test_a_run_that_is_cut_short_says_which_steps_had_no_audit(run):
 def test_a_node_with_another_type_of_device_is_refused(nodes, run, monkeypatch):
     (first,) = nodes("a", "launch.nnodes=2")
     first.wait_for("launch")
-    monkeypatch.setattr("ft.entry.node_checks.choose_device", lambda *_: "cuda")
+    monkeypatch.setattr("ft.session.provenance.device_type", lambda run: "cuda")
     refusal = run("launch.nnodes=2", "launch.addr=127.0.0.1", status=2).output
-    assert "train.device is cuda here, and cpu on the nodes" in refusal
+    assert "train.device is cpu here, and cuda on the nodes" in refusal
 
 
 @job

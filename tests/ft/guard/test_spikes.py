@@ -264,7 +264,7 @@ def test_replay_on_one_process(run, ftgpt, tmp_path):
     alter(copy / "decisions.jsonl", eventful.events("rollback")[0]["step"] + 1, "end")
     assert "decisions.jsonl has lost rows, or is damaged" in ftgpt("replay", copy, status=2)
     shutil.rmtree(copy / "generations")
-    assert "is not whole" in ftgpt("replay", copy, status=2)
+    assert "000001.json is missing" in ftgpt("replay", copy, status=2)
 
 
 def test_replay_of_a_run_that_went_back_behind_its_first_end_and_was_killed(run, ftgpt):

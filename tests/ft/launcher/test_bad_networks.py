@@ -85,7 +85,8 @@ def test_a_node_that_drops_large_packets_is_found_even_if_its_pings_get_through(
     a, b, c = (nodes(name, *settings, command=inside(prefix, name, *TRAIN))[0] for name in "abc")
     training_on(c, "abc")
     (members,) = c.run.path.glob("rendezvous/*/0/members")
-    ports = ", ".join(str(node[3]) for node in json.loads(members.read_text())["value"])
+    _signature, listed = members.read_text().split(" ", 1)
+    ports = ", ".join(str(node[3]) for node in json.loads(listed)["value"])
 
     nft("add table ip t; add chain ip t in { type filter hook input priority 0; }")
     nft("add rule ip t in iifname eth0 meta length > 1000 drop")

@@ -29,13 +29,13 @@ def fill(name, tensor):
     tensor.normal_(std=0.3) if tensor.is_floating_point() else tensor.zero_()
 
 
-def sharded(make, group, **settings):
+def sharded(make, group, warn=print, **settings):
     with torch.device("meta"):
         model = make()
     config = ft.ParallelConfig(min_unit_mb=0, **settings)
     sharding.shard(model, model.h, config, group)
     sharding.initialise([*model.named_parameters(), *model.named_buffers()], fill, seed=0)
-    return model, Gradients(model, config, group, warn=print)
+    return model, Gradients(model, config, group, warn)
 
 
 def loss_of(model, *position):
@@ -185,12 +185,12 @@ def test_models_that_cannot_keep_the_promise_are_refused(ranks, make, reason):
 
 
 def warnings_of_two_steps(group, make):
-    with pytest.warns(UserWarning) as caught:
-        model, gradients = sharded(make, group, reduce="native")
-        for step in range(2):
-            for number in gradients.micro_batches(COUNT):
-                gradients.add(loss_of(model, step, number))
-    return [str(warning.message) for warning in caught if "this model" in str(warning.message)]
+    warnings = []
+    model, gradients = sharded(make, group, warnings.append, reduce="native")
+    for step in range(2):
+        for number in gradients.micro_batches(COUNT):
+            gradients.add(loss_of(model, step, number))
+    return warnings
 
 
 def test_native_reduction_warns_once_of_a_buffer_that_changes():

@@ -108,7 +108,7 @@ def test_the_limit_on_open_files_is_raised():
 def wait_for_slots(session, config, has_idle_core):
     memory = Memory(config, session.run)
     cpu.has_idle_core_for_each = lambda ranks: has_idle_core
-    ft.checkpoint.tiers.tier.time = SlowThreads()
+    ft.checkpoint.tier.time = SlowThreads()
 
     def wait_for_a_slot_ahead(number):
         # No snapshot is due before the end of step 4, and the second is that of step 8.

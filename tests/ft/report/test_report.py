@@ -31,7 +31,7 @@ def log_rows(node="a", cause="died"):
         106: {"step": 2},
         107: costs | {"tier": "memory"},
         108: {"step": 3, "stall_s": 0.5},
-        113: {"event": "hang", "rank": 0, "node": node, "cause": cause},
+        113: {"event": "hang", "rank": 0, "node": node, "cause": cause, "phase": "step", "step": 4},
         114: start,
         115: {"event": "restore", "step": 2, "source": "memory"},
         119: {"step": 3, "val_loss": 2.0, "eval_s": 3},
