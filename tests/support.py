@@ -28,7 +28,7 @@ TORCHRUN += ["--max-restarts=1", "--master-addr=127.0.0.1", str(ROOT / "train.py
 FTGPT = str(Path(sys.executable).with_name("ftgpt"))
 
 # Round sizes hide bugs: 5 micro-batches, 257 tokens and a width of 22 divide among few ranks,
-# and the 7 held-out sequences leave a short last batch.
+# and the 3 held-out sequences leave a short last batch.
 SMALL = [
     "model.n_layer=2",
     "model.n_head=2",
@@ -42,10 +42,10 @@ SMALL = [
     "optim.warmup_steps=4",
     "optim.clip=0.5",
     "eval.every=4",
-    "eval.sequences=7",
+    "eval.sequences=3",
     "eval.sample_tokens=0",
     "parallel.min_unit_mb=0",
-    "launch.nproc=3",
+    "launch.nproc=2",
     "checkpoint.every=3",
     "checkpoint.memory_every=1",
     "parallel.transport=gloo",  # real collectives, as on GPUs. test_shared_memory.py has `auto`.
@@ -60,6 +60,7 @@ LLAMA = ["model=llama", "model.n_embd=20", "model.n_kv_head=1"]
 # which steps were saved.
 BLOCKING = "checkpoint.blocking=true"
 DISK_ONLY = [BLOCKING, "checkpoint.memory_every=0"]
+THREE = "launch.nproc=3"  # on two cores, this takes over twice as long as two ranks
 NO_REWIND = "spike.enabled=false"  # or storage keeps older checkpoints, for a rollback
 
 

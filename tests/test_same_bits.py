@@ -76,14 +76,14 @@ def test_validation_loss_is_that_of_one_rank(run):
         rows = outcome.run.steps()
         return {step: row["val_loss"] for step, row in rows.items() if "val_loss" in row}
 
-    expected = losses(run("launch.nproc=1", name="one"))
+    expected = losses(run("eval.sequences=7", "launch.nproc=1", name="one"))
     assert list(expected) == [4, 8, 12]
-    assert losses(run("launch.nproc=3")) == expected
+    assert losses(run("eval.sequences=7", "launch.nproc=3")) == expected
 
 
 def test_native_reduction_resumes_exactly_but_depends_on_the_ranks(run, reference):
     calm = run("parallel.reduce=native", name="calm").run.path
-    hurt = run("parallel.reduce=native", inject(("kill", 2, 8))).run.path
+    hurt = run("parallel.reduce=native", inject(("kill", 1, 8))).run.path
     assert harness.first_difference(calm, hurt) is None
     assert harness.first_difference(reference, calm) is not None
     expected = RunDir(reference).steps()[12]["loss"]

@@ -177,7 +177,7 @@ def test_a_key_that_an_old_run_lacks_keeps_its_old_behaviour_unless_it_is_named(
         (["model.n_layr=3"], "unknown key model.n_layr; did you mean model.n_layer?"),
         (["model.n_layer=many"], "model.n_layer: Value 'many'"),
         (["parallel.replicas=3"], "Add parallel.reduce=native"),
-        (["parallel.replicas=2", "parallel.reduce=native"], "does not divide the 3 ranks"),
+        (["parallel.replicas=3", "parallel.reduce=native"], "does not divide the 2 ranks"),
         (["run.init_from=hf:/no/such/folder"], "there is no such folder"),
         (["launch.nnodes=3:2"], "launch.nnodes must be N, or MIN:MAX"),
         (["launch.endpoint=head"], "launch.endpoint must be HOST:PORT"),

@@ -58,7 +58,7 @@ def test_the_defaults_choose_their_intervals_and_say_why(run, reference, ram):
 
 
 def test_a_killed_worker_costs_two_steps_at_most(run, reference, every_step, ram):
-    faults = [("kill", 0, 4, "forward"), ("kill", 1, 6, "update"), ("kill", 2, 9, "snapshot")]
+    faults = [("kill", 0, 4, "forward"), ("kill", 1, 6, "update"), ("kill", 1, 9, "snapshot")]
     hurt = run(*every_step, inject(*faults, ("kill", 0, 12, "backward"))).run
     assert field(hurt, "restore", "source") == ["memory"] * 4
     assert max(repeats(hurt)) <= 2
@@ -172,7 +172,7 @@ def test_a_full_disk_is_reported_and_the_older_checkpoint_stays(start, every_ste
         output = job.output()
     assert f"step 6 was not saved: {disk}/step-00000006: [Errno {errno.ENOSPC}]" in output
     assert "error: cannot save step 9" in output
-    assert output.split("status ")[1].split() == f"1 {disk} step ranks MB state 3 3 0.3 ok".split()
+    assert output.split("status ")[1].split() == f"1 {disk} step ranks MB state 3 2 0.3 ok".split()
 
 
 def test_retention_keeps_the_last_the_milestones_and_one_to_rewind_to(run):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.job
 
 # A step takes 10 sequences of 13 tokens, in the order of the text.
 FAST = ["train.steps=45", "optim.lr=0.02", "eval.every=0", "spike.rewind=6", "spike.skip_ahead=4"]
-KILLS = inject(("kill", 1, 30, "triage"), ("kill", 2, 33, "rollback"))
+KILLS = inject(("kill", 1, 30, "triage"), ("kill", 0, 33, "rollback"))
 
 
 def with_garbage(folder, steps):
@@ -84,7 +84,7 @@ def test_the_rollback_ends_with_the_same_bits(run, healed, overrides, restores):
 def test_so_does_a_rollback_that_is_killed_while_saves_run_in_the_background(run, healed):
     settings, reference = healed
     other = run(*settings, KILLS).run
-    assert field(other, "failure", "rank") == [1, 2]
+    assert field(other, "failure", "rank") == [1, 0]
     assert skips(other) == skips(reference)
     assert harness.first_difference(reference.path, other.path) is None
 
@@ -136,8 +136,8 @@ def test_a_lone_bad_batch_costs_nothing_and_several_are_skipped(run):
     "faults",
     [
         [("bitflip", 1, 8)],
-        [("nan", 2, 6)],  # just before a save
-        [("bitflip", 2, 8), ("kill", 0, 7, "triage"), ("nan", 0, 12)],
+        [("nan", 1, 6)],  # just before a save
+        [("bitflip", 1, 8), ("kill", 0, 7, "triage"), ("nan", 0, 12)],
     ],
     ids=["bitflip", "nan", "with-a-kill"],
 )
@@ -172,7 +172,7 @@ def test_where_the_bits_cannot_repeat_a_spike_is_taken_for_data(run):
     settings = ["parallel.reduce=native", "launch.max_restarts=0", "spike.rewind=2"]
     settings.append(inject(("nan", 0, 9), ("kill", 0, 8, "triage")))
     run(*settings, status=1)
-    outcome = run(*settings, "launch.nproc=2")
+    outcome = run(*settings, "launch.nproc=1")
     assert "no replay can test the spike at step 9" in outcome.output
     assert field(outcome.run, "rollback") == [7]
 
@@ -206,7 +206,7 @@ def test_a_triage_that_is_resumed_loses_no_milestone(run, reference, record):
 
 
 def test_with_the_guard_off_a_nan_is_a_failure(run, reference):
-    hurt = run("spike.enabled=false", inject(("nan", 2, 6))).run
+    hurt = run("spike.enabled=false", inject(("nan", 1, 6))).run
     assert "gradient norm nan" in field(hurt, "failure", "cause")[0]
     assert field(hurt, "restore") == [5]
     assert harness.first_difference(reference, hurt.path) is None

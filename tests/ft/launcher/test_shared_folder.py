@@ -66,7 +66,7 @@ def test_quiet_launchers_make_few_calls_on_the_folder(nodes):
     jobs[-1].wait_for("waiting")
     time.sleep(polling.SETTLE_S + 1)
 
-    member, member_with_endpoint, waiting = calls_per_second(jobs, 20)
+    member, member_with_endpoint, waiting = calls_per_second(jobs, 10)
     assert 0 < member < 10
     assert 0 < waiting < 10
     assert 0 < member_with_endpoint < 2

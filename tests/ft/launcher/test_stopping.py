@@ -26,7 +26,7 @@ def to_everyone_in_turn(job):
     [
         to_the_launcher,
         to_everyone_in_turn,
-        lambda job: job.signal_worker(2, signal.SIGUSR1),
+        lambda job: job.signal_worker(1, signal.SIGUSR1),
         lambda job: job.signal_all(signal.SIGINT),
     ],
     ids=["launcher", "everyone", "one-worker", "ctrl-c"],

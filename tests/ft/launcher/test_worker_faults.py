@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch.distributed as dist
-from support import DISK_ONLY, NO_REWIND, assert_resumed_from_ram, field, inject
+from support import DISK_ONLY, NO_REWIND, THREE, assert_resumed_from_ram, field, inject
 
 from ft import Fatal, LaunchConfig, RunDir, WatchdogConfig, harness
 from ft.launcher.agent import launch
@@ -19,7 +19,7 @@ def test_each_rank_killed_in_turn(run, reference):
     faults = inject(
         ("kill", 0, 4, "forward"), ("kill", 1, 8, "backward"), ("kill", 2, 11, "update")
     )
-    outcome = run(faults)
+    outcome = run(THREE, faults)
     assert field(outcome.run, "failure", "rank") == [0, 1, 2]
     assert_resumed_from_ram(outcome.run, 4, 8, 11)
     assert field(outcome.run, "start", "generation") == [1, 2, 3, 4]
@@ -43,7 +43,7 @@ def test_resume_before_any_checkpoint_and_around_the_end_of_warm_up(run, referen
 
 
 @pytest.mark.parametrize(
-    ("rank", "phase", "restored"), [(0, "save", 3), (2, "save", 3), (0, "commit", 6)]
+    ("rank", "phase", "restored"), [(0, "save", 3), (1, "save", 3), (0, "commit", 6)]
 )
 def test_a_kill_in_a_save_with_one_checkpoint_kept(run, reference, rank, phase, restored):
     keep_only_one = ["checkpoint.keep=1", NO_REWIND, "audit.every=0"]
@@ -54,11 +54,11 @@ def test_a_kill_in_a_save_with_one_checkpoint_kept(run, reference, rank, phase, 
 
 
 def test_kills_in_a_restore_and_in_the_last_save(run, reference):
-    faults = [("kill", 0, 5), ("kill", 1, 3, "restore"), ("kill", 2, 12, "save")]
+    faults = [("kill", 0, 5), ("kill", 1, 3, "restore"), ("kill", 1, 12, "save")]
     disturbed = run(*DISK_ONLY, inject(*faults, ("kill", 0, 12, "commit"))).run
-    assert field(disturbed, "failure", "rank") == [0, 1, 2, 0]
+    assert field(disturbed, "failure", "rank") == [0, 1, 1, 0]
     assert field(disturbed, "restore")[-2:] == [9, 12]
-    assert len(list(disturbed.path.glob("checkpoints/step-00000012/*.safetensors"))) == 3
+    assert len(list(disturbed.path.glob("checkpoints/step-00000012/*.safetensors"))) == 2
     assert harness.first_difference(reference, disturbed.path) is None
 
 

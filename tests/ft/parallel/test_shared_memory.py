@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_resumed_from_ram, field, inject, on_ranks
+from support import THREE, assert_resumed_from_ram, field, inject, on_ranks
 from test_gradients import train_awkward
 
 from ft import harness
@@ -26,7 +26,9 @@ def test_a_job_on_shared_memory_is_killed_and_ends_with_the_same_bits(run, refer
 
 
 def test_a_rank_that_hangs_is_named_while_the_others_wait_in_shared_memory(run, reference):
-    hurt = run("parallel.transport=auto", "watchdog.timeout=auto", inject(("hang", 2, 5))).run
+    hurt = run(
+        "parallel.transport=auto", "watchdog.timeout=auto", THREE, inject(("hang", 2, 5))
+    ).run
     assert field(hurt, "hang", "rank") == [2]
     dump = Path(hurt.events("hang")[0]["log"]).with_name("rank-0-flight-recorder.json")
     assert json.loads(dump.read_text())["window"]["waiting"]

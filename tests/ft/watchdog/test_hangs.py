@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import (
+from support import THREE, (
     BLOCKING,
     ENDLESS,
     TORCHRUN,
@@ -27,7 +27,7 @@ AUTO = "watchdog.timeout=auto"
 
 def test_a_sleeping_a_frozen_and_a_spinning_rank_are_each_named(run, reference):
     faults = inject(("hang", 2, 5), ("freeze", 0, 8, "backward"), ("spin", 1, 11, "update"))
-    outcome = run(AUTO, faults)
+    outcome = run(AUTO, THREE, faults)
     hangs = outcome.run.events("hang")
     assert [(row["rank"], row["step"], row["phase"]) for row in hangs] == [
         (2, 5, "step"),
@@ -75,7 +75,7 @@ def test_a_pause_of_the_whole_job_is_no_hang(start):
 
 def test_a_straggler_is_named_and_a_passing_delay_is_not(run):
     delays = "{kind: slow, rank: 1, step: 1, steps: 12}, {kind: slow, rank: 2, step: 16}"
-    outcome = run("train.steps=40", "checkpoint.every=0", f"inject=[{delays}]")
+    outcome = run(THREE, "train.steps=36", "eval.every=0", "checkpoint.every=0", f"inject=[{delays}]")
     assert [(row["rank"], row["step"]) for row in outcome.run.events("straggler")] == [(2, 35)]
     assert "rank 2 on " in outcome.output
 
