@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
-from support import THREE, (
+from support import (
     BLOCKING,
     ENDLESS,
+    THREE,
     TORCHRUN,
     assert_resumed_from_ram,
     field,
@@ -75,7 +76,9 @@ def test_a_pause_of_the_whole_job_is_no_hang(start):
 
 def test_a_straggler_is_named_and_a_passing_delay_is_not(run):
     delays = "{kind: slow, rank: 1, step: 1, steps: 12}, {kind: slow, rank: 2, step: 16}"
-    outcome = run(THREE, "train.steps=36", "eval.every=0", "checkpoint.every=0", f"inject=[{delays}]")
+    outcome = run(
+        THREE, "train.steps=36", "eval.every=0", "checkpoint.every=0", f"inject=[{delays}]"
+    )
     assert [(row["rank"], row["step"]) for row in outcome.run.events("straggler")] == [(2, 35)]
     assert "rank 2 on " in outcome.output
 
