@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 import warm_server
 from hypothesis import settings
 from support import ENDLESS, SMALL, TRAIN, call_train, write_text
@@ -22,8 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Otherwise each compiling worker spends seconds on trying out the C++ compiler's vector support.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Tests share the cores, so a thread must not spin while it waits.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+torch.set_num_threads(1)
 # One fork server serves all tests, so it imports what any test's workers need.
-fork_server.preload(["train", "pytest", "hypothesis", "support"])
+fork_server.preload(["train", "pytest", "hypothesis", "support", "s3fs"])
 fork_server.preload = lambda modules: None
 fork_server.fork_now = lambda: None  # a copy of pytest would keep one test's patches for the rest
 # Under nohup SIGHUP is ignored, and the jobs would inherit that. They do not inherit a handler.

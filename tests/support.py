@@ -30,7 +30,7 @@ FTGPT = str(Path(sys.executable).with_name("ftgpt"))
 # Round sizes hide bugs: 5 micro-batches, 257 tokens and a width of 22 divide among few ranks,
 # and the 3 held-out sequences leave a short last batch.
 SMALL = [
-    "model.n_layer=2",
+    "model.n_layer=1",
     "model.n_head=2",
     "model.n_embd=22",
     "model.block_size=13",
@@ -44,7 +44,6 @@ SMALL = [
     "eval.every=4",
     "eval.sequences=3",
     "eval.sample_tokens=0",
-    "parallel.min_unit_mb=0",
     "launch.nproc=2",
     "checkpoint.every=3",
     "checkpoint.memory_every=1",
@@ -60,6 +59,7 @@ LLAMA = ["model=llama", "model.n_embd=20", "model.n_kv_head=1"]
 # which steps were saved.
 BLOCKING = "checkpoint.blocking=true"
 DISK_ONLY = [BLOCKING, "checkpoint.memory_every=0"]
+UNITS = "parallel.min_unit_mb=0"  # FSDP gathers each block by itself, as in a large model
 THREE = "launch.nproc=3"  # on two cores, this takes over twice as long as two ranks
 NO_REWIND = "spike.enabled=false"  # or storage keeps older checkpoints, for a rollback
 

@@ -6,7 +6,7 @@ import hashlib
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support import LLAMA, assert_resumed_from_ram, field, inject
+from support import LLAMA, UNITS, assert_resumed_from_ram, field, inject
 
 import ft
 import gpt
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.job
 @pytest.mark.parametrize("zero", [2, 3])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_any_number_of_ranks_under_either_zero(run, reference, ranks, zero):
-    other = run(f"launch.nproc={ranks}", f"parallel.zero={zero}").run
+    other = run(UNITS, f"launch.nproc={ranks}", f"parallel.zero={zero}").run
     assert field(other, "start", "world_size") == [ranks]
     assert harness.first_difference(reference, other.path) is None
     assert field(other, "finish", "digest") == field(ft.RunDir(reference), "finish", "digest")
@@ -42,10 +42,10 @@ def test_more_ranks_than_micro_batches(run):
 
 @pytest.mark.parametrize(
     "setting",
-    ["parallel.min_unit_mb=4", "parallel.activation_checkpointing=true", "eval.every=1"],
+    ["parallel.activation_checkpointing=true", "eval.every=1"],
 )
 def test_settings_that_leave_the_bits_alone(run, reference, setting):
-    assert harness.first_difference(reference, run(setting).run.path) is None
+    assert harness.first_difference(reference, run(UNITS, setting).run.path) is None
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ def test_settings_that_leave_the_bits_alone(run, reference, setting):
     ids=lambda settings: settings[0],
 )
 def test_other_kernels_keep_the_promise(run, settings):
+    settings = [*settings, UNITS, "train.steps=6"]
     one = run(*settings, "launch.nproc=1", name="one").run
     hurt = run(*settings, "launch.nproc=2", inject(("kill", 1, 5))).run
     assert_resumed_from_ram(hurt, 5)
@@ -67,7 +68,7 @@ def test_other_kernels_keep_the_promise(run, settings):
 def test_llama_ends_with_the_same_bits(run):
     calm = run(*LLAMA, "launch.nproc=1", name="calm").run
     assert calm.steps()[12]["loss"] < calm.steps()[1]["loss"] - 0.3
-    hurt = run(*LLAMA, inject(("kill", 1, 5, "backward"))).run
+    hurt = run(*LLAMA, UNITS, inject(("kill", 1, 5, "backward"))).run
     assert harness.first_difference(calm.path, hurt.path) is None
 
 

@@ -83,8 +83,7 @@ QUEUES = [
     ["small", "small_on_three_ranks", "host_hang", "lost_node"],  # 4 GB
     ["gpu_stall", "grouped", "grouped_on_two_nodes", "chaos"],  # 4 GB
 ]
-# On the CPU these would repeat another run. Inductor distorts only the timings of GPU kernels.
-SAME_ON_CPU = {"small": "eager", "cold_cache": "distorted_timings"}
+SAME_ON_CPU = {"small": "eager"}
 
 # Ranks that share a card talk over loopback sockets. INFO puts NCCL's choices in their logs.
 NCCL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "INFO"}

@@ -16,6 +16,7 @@ from support import field
 from ft.harness import first_difference
 
 pytestmark = pytest.mark.job
+autotuning = pytest.mark.skipif(not ON_GPU, reason="Inductor times only the kernels of a GPU")
 
 
 @pytest.fixture(scope="session")
@@ -77,10 +78,12 @@ def test_a_grouped_sum_on_two_nodes_gives_the_bytes_of_one_rank(runs):
     assert_same_bytes(runs["grouped"], four)
 
 
+@autotuning
 def test_a_cold_compile_cache_changes_no_bit(runs):
     assert_same_bytes(runs["compiled"], runs["cold_cache"])
 
 
+@autotuning
 def test_distorted_autotuning_timings_change_no_bit(runs):
     assert_same_bytes(runs["compiled"], runs["distorted_timings"])
 

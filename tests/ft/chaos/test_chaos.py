@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import warm_server
-from support import ROOT
+from support import ROOT, UNITS
 
 import ft
 from ft.chaos import faults, local_cluster, settings
@@ -56,7 +56,7 @@ def rows(output):
 
 def test_faults_in_ranks_nodes_and_files(trial, tmp_path):
     kinds = "kill-flush,kill-restore,kill-rollback,bitflip,damaged-peer,missing-disk,lose-node,sdc"
-    output = trial("--seed", 52, "--faults", 8, "--kinds", kinds)
+    output = trial(UNITS, "--seed", 52, "--faults", 8, "--kinds", kinds)
     assert "PASSED: after 8 faults" in output
     assert rows(output).keys() == {*kinds.split(",")}
     assert "more failures than it explains" not in output

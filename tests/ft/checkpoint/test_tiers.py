@@ -153,7 +153,7 @@ def small_disk(folder, size):
 
 def test_too_little_shared_memory_is_named_and_disk_is_used(start, reference, every_step, ram):
     hurt = [BLOCKING, inject(("kill", 1, 8))]
-    with start(*every_step, *hurt, command=[*small_disk(ram, "400k"), *TRAIN]) as job:
+    with start(*every_step, *hurt, command=[*small_disk(ram, "270k"), *TRAIN]) as job:
         assert job.wait() == 0, job.output()
         assert f"they need 0.8 MB, and {ram} has 0.4 MB" in job.output()
     assert field(job.run, "restore", "source") == ["disk"]
@@ -166,13 +166,13 @@ def test_a_full_disk_is_reported_and_the_older_checkpoint_stays(start, every_ste
     # The mount exists only in its namespace, so the checkpoints must be listed from inside it.
     then_list = f'"$@"; echo status $?; {FTGPT} checkpoints {tmp_path / "run"}'
     with start(
-        *settings, command=[*small_disk(disk, "400k"), "sh", "-c", then_list, "-", *TRAIN]
+        *settings, command=[*small_disk(disk, "270k"), "sh", "-c", then_list, "-", *TRAIN]
     ) as job:
         assert job.wait() == 0, job.output()
         output = job.output()
     assert f"step 6 was not saved: {disk}/step-00000006: [Errno {errno.ENOSPC}]" in output
     assert "error: cannot save step 9" in output
-    assert output.split("status ")[1].split() == f"1 {disk} step ranks MB state 3 2 0.3 ok".split()
+    assert output.split("status ")[1].split() == f"1 {disk} step ranks MB state 3 2 0.2 ok".split()
 
 
 def test_retention_keeps_the_last_the_milestones_and_one_to_rewind_to(run):
@@ -236,7 +236,7 @@ def test_ftgpt_checkpoints_lists_and_verifies(run, monkeypatch, capsys):
         return cli.main(), [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
 
     done = run(BLOCKING, NO_REWIND).run
-    assert listing(done.path) == (0, [[step, "3", "0.3", "ok"] for step in ("6", "9", "12")])
+    assert listing(done.path) == (0, [[step, "2", "0.2", "ok"] for step in ("6", "9", "12")])
     shard = next(done.path.glob("checkpoints/step-00000009/*.safetensors"))
     flip_bit(shard)
     status, rows = listing(done.path)

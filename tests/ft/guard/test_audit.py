@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from own_loop import MyModel, fill, loss_of
-from support import BLOCKING, DISK_ONLY, NO_REWIND, THREE, field, inject
+from support import BLOCKING, DISK_ONLY, NO_REWIND, THREE, UNITS, field, inject
 
 import ft
 from ft import harness
@@ -144,7 +144,7 @@ def test_one_wrong_bit_is_caught_and_undone(run_loop, calm, fault, ranks, every,
 @pytest.mark.parametrize("reduce", ["ordered", "native"])
 def test_the_sdc_fault_is_undone_from_a_checkpoint_that_retention_kept(run, ftgpt, reduce):
     settings = [*DISK_ONLY, NO_REWIND, f"parallel.reduce={reduce}", "parallel.zero=2"]
-    settings += ["checkpoint.every=2", "checkpoint.keep=1", "eval.every=0", THREE]
+    settings += ["checkpoint.every=2", "checkpoint.keep=1", "eval.every=0", THREE, UNITS]
     unaudited = run(*settings, "audit.every=0", name="calm").run
     hurt = run(*settings, "audit.every=5", inject(("sdc", 2, 6))).run
     assert [(row["step"], row["rank"]) for row in hurt.events("corruption")] == [(10, 2)]

@@ -5,7 +5,15 @@ import signal
 
 import psutil
 import pytest
-from support import TORCHRUN, TRAIN, assert_resumed_from_ram, field, inject, private_namespace
+from support import (
+    THREE,
+    TORCHRUN,
+    TRAIN,
+    assert_resumed_from_ram,
+    field,
+    inject,
+    private_namespace,
+)
 
 from ft import harness
 
@@ -13,7 +21,7 @@ pytestmark = pytest.mark.job
 
 
 def test_sigkill_of_three_workers(start, reference):
-    with start(inject(("hang", 0, 5), ("hang", 0, 8, "backward"), ("hang", 1, 11))) as job:
+    with start(THREE, inject(("hang", 0, 5), ("hang", 0, 8, "backward"), ("hang", 1, 11))) as job:
         server = psutil.Process(job.wait_for("inject")["pid"]).parent()
         for count, rank in enumerate([2, 0, 1], start=1):
             job.wait_for("inject", count)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch.distributed as dist
-from support import DISK_ONLY, NO_REWIND, THREE, assert_resumed_from_ram, field, inject
+from support import DISK_ONLY, NO_REWIND, THREE, UNITS, assert_resumed_from_ram, field, inject
 
 from ft import Fatal, LaunchConfig, RunDir, WatchdogConfig, harness
 from ft.launcher.agent import launch
@@ -19,7 +19,7 @@ def test_each_rank_killed_in_turn(run, reference):
     faults = inject(
         ("kill", 0, 4, "forward"), ("kill", 1, 8, "backward"), ("kill", 2, 11, "update")
     )
-    outcome = run(THREE, faults)
+    outcome = run(THREE, UNITS, faults)
     assert field(outcome.run, "failure", "rank") == [0, 1, 2]
     assert_resumed_from_ram(outcome.run, 4, 8, 11)
     assert field(outcome.run, "start", "generation") == [1, 2, 3, 4]

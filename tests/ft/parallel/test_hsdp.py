@@ -1,13 +1,13 @@
 """HSDP: several replicas, each of which is sharded."""
 
 import pytest
-from support import field, inject
+from support import UNITS, field, inject
 
 from ft import RunDir, harness
 
 pytestmark = pytest.mark.job
 
-HSDP = ["parallel.reduce=native", "parallel.replicas=2", "launch.nproc=4"]
+HSDP = ["parallel.reduce=native", "parallel.replicas=2", "launch.nproc=4", UNITS]
 
 
 def test_hsdp_resumes_exactly_and_its_checkpoints_fit_any_layout(run, reference):

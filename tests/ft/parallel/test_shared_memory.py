@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import THREE, assert_resumed_from_ram, field, inject, on_ranks
+from support import THREE, UNITS, assert_resumed_from_ram, field, inject, on_ranks
 from test_gradients import train_awkward
 
 from ft import harness
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.job
 
 @pytest.mark.parametrize(("ranks", "zero"), [(2, 3), (3, 2), (4, 3)])
 def test_a_job_on_shared_memory_is_killed_and_ends_with_the_same_bits(run, reference, ranks, zero):
-    settings = ["parallel.transport=auto", f"launch.nproc={ranks}", f"parallel.zero={zero}"]
+    settings = ["parallel.transport=auto", f"launch.nproc={ranks}", f"parallel.zero={zero}", UNITS]
     hurt = run(*settings, inject(("kill", 1, 5, "backward"))).run
     assert_resumed_from_ram(hurt, 5)
     assert harness.first_difference(reference, hurt.path) is None
