@@ -4,6 +4,7 @@ A loop needs `run`, `Session`, `Step` and the config classes. Each package below
 on later lines:
 
 chaos, planner           trials under random faults; what failures will cost
+harness                  starting and comparing runs, for tests
 report                   where a run is, and what its failures have cost
 entry                    from a training function to running ranks
 session                  what that function calls

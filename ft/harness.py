@@ -169,7 +169,8 @@ def _is_alive(process: psutil.Process) -> bool:
 def _last_checkpoint(run_dir: Path) -> tuple[Storage, Manifest]:
     run = RunDir(run_dir)
     storage = Storage.last_used_by(run)
-    return storage, storage.manifest(run.events("finish")[-1]["step"])
+    progress = run.progress()
+    return storage, storage.manifest(progress.finished_step or progress.stored_step)
 
 
 def final_state(run_dir: Path) -> dict[str, torch.Tensor]:

@@ -28,7 +28,7 @@ COMMANDS = {
     "chaos": "train under random faults, and compare with an undisturbed run",
     "report": "show where a run's time went, and write a page with its curves",
     "plan": "work out checkpoint intervals and goodput for a cluster",
-    "store": "serve a launch.endpoint, the rendezvous store for large jobs",
+    "store": "serve a launch.endpoint, the launchers' store for large jobs",
 }
 # The other commands are in ftgpt/commands/NAME.py. Each module has a function `main`.
 _MODULES = {"train": "train", "eval": "ftgpt.commands.evaluate"}

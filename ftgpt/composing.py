@@ -22,6 +22,7 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -39,6 +40,7 @@ from gpt import ModelConfig, architectures
 
 _BASE = "_stored"  # the name under which `compose_onto` gives Hydra a run's config
 _EMPTY = "_empty"  # a preset that sets nothing
+_LISTS = ("data.phases", "inject", "spike.skip", "train.profile")
 _SWEEP_FUNCTION = re.compile(r"(choice|range|sort|shuffle|tag)\(.*\)")
 
 
@@ -106,8 +108,23 @@ class Composed:
 
 
 def named_keys(overrides: Sequence[str]) -> set[str]:
-    """The keys and the groups that these overrides set or delete."""
-    return {override.partition("=")[0].lstrip("+~") for override in overrides}
+    """The keys and the groups that these overrides set or delete.
+
+    `optim={lr: 0.1}` names `optim.lr`, and `data.phases.0.step=6` names the list `data.phases`.
+    """
+    return {key for override in overrides for key in _keys_of(override)}
+
+
+def _keys_of(override: str) -> list[str]:
+    name, _, value = override.partition("=")
+    name = name.lstrip("+~")
+    if lists := [key for key in _LISTS if name.startswith(f"{key}.")]:
+        return lists
+    if value.startswith("{") and name != "data.mix":  # that names the whole list of sources
+        with contextlib.suppress(HydraException):  # then it is text, or `compose` refuses it
+            parsed = OverridesParser.create().parse_override(override).value()
+            return list(keys.flatten({name: parsed}))
+    return [name]
 
 
 def as_override(value: Any) -> str:

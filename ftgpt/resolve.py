@@ -1,7 +1,7 @@
 """From a command and a `StoredRun` to the config of one launch. Nothing here reads a run's folder.
 
 `ftgpt train` starts from its own config, and keeps the run's settings that it leaves out. `ftgpt
-resume`, `replay` and `eval` start from the run's config, and change only the keys that they name.
+resume` and `eval` start from the run's config, and change only the keys that they name.
 """
 
 import math
@@ -62,7 +62,12 @@ def for_train(point: Composed, begun: StoredRun | None) -> Request:
     named = composing.named_keys(point.overrides)
     notes = []
     if begun:
-        kept = _settings_to_keep(config, point, begun)
+        kept = _settings_to_keep(config, point, begun, math.inf)
+        has_changes = keys.values(keys.replace(config, kept), Kind.DECISION) != keys.values(
+            begun.config(), Kind.DECISION
+        )
+        if has_changes and begun.history.may_follow_parent():  # as in `for_branch`
+            kept = _settings_to_keep(config, point, begun, begun.saved_step)
         config = keys.replace(config, kept)
         notes = _notes_on(kept, begun)
         if begun.named is None:
@@ -117,13 +122,13 @@ def _with_overrides(run: StoredRun, overrides: Sequence[str], step: float) -> Re
     return Request(config, named, last_data=run.config().data)
 
 
-def _settings_to_keep(config: Config, point: Composed, run: StoredRun) -> Settings:
-    """Return the settings of a run that `ftgpt train` must keep, where `config` has other values.
+def _settings_to_keep(config: Config, point: Composed, run: StoredRun, step: float) -> Settings:
+    """Return the settings of `step` that `ftgpt train` must keep, where `config` has other values.
 
     A key keeps the value that it has in the run, unless the command sets it. A YAML file sets a key
     too, so that an edit of an experiment takes effect, but not one that a command has named before.
     """
-    current = run.config()
+    current = run.config(step)
     before = keys.flatten(asdict(current))
     asked = keys.flatten(asdict(config))
     defaults = keys.flatten(asdict(defaults_for(asdict(config))))

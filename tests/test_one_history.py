@@ -44,6 +44,42 @@ def test_a_rollback_in_an_extended_branch_leaves_its_parents_change_where_it_was
     assert harness.first_difference(parent.path, branch.path) is None
 
 
+def test_a_fault_in_a_branch_leaves_its_parents_skip_in_force(run, ftgpt, tmp_path):
+    spike = ["optim.lr=0.02", "spike.patience=1", "spike.rewind=4", "spike.skip_ahead=2"]
+    settings = [ONE, *spike, "train.steps=36", "eval.every=0", "checkpoint.milestone_every=24"]
+    parent = run(*settings, inject(("bad_batch", 0, 32))).run
+    assert field(parent, "rollback")[0] == 28
+    branch = ft.RunDir(tmp_path / "branch")
+    ftgpt("branch", parent.path, branch.path, "--step", 24)
+    ftgpt("resume", branch.path, "spike.rise=5", inject(("nan", 0, 26)))
+    assert field(branch, "corruption") == [26]
+    assert harness.first_difference(parent.path, branch.path) is None
+
+
+def test_a_branch_of_a_branch_follows_the_first_runs_batch_without_any_logs(run, ftgpt, tmp_path):
+    parent = run(ONE, "train.steps=4", "elastic.batch=per_rank").run
+    (digest,) = field(parent, "finish", "digest")
+    delete_logs(parent)
+    ftgpt("branch", parent.path, tmp_path / "child", "--step", 0)
+    ftgpt("branch", tmp_path / "child", tmp_path / "grandchild", "--step", 0)
+    assert f"step 4, digest {digest}" in ftgpt("resume", tmp_path / "grandchild", "launch.nproc=2")
+
+
+@pytest.mark.parametrize("command", ["train", "resume"])
+def test_a_changed_branch_does_not_get_its_parents_later_settings(run, ftgpt, tmp_path, command):
+    settings = [ONE, "train.steps=4", "optim.min_lr_ratio=1", "checkpoint.milestone_every=2"]
+    parent = run(*settings, name="parent").run
+    ftgpt("resume", parent.path, "train.steps=5", "optim.lr=0.001")
+    branch = ft.RunDir(tmp_path / "run")
+    ftgpt("branch", parent.path, branch.path, "--step", 2)
+    if command == "train":
+        run(*settings, "optim.beta1=0.8")
+    else:
+        ftgpt("resume", branch.path, "optim={beta1: 0.8}")
+    (change,) = [row for row in read_history(branch).in_force() if row["kind"] == "settings"]
+    assert (change["step"], change["settings"]) == (3, {"optim.beta1": 0.8})
+
+
 def test_a_skip_falls_with_the_steps_that_an_audit_finds_corrupt(run_loop):
     spike, audit = ft.SpikeConfig(rewind=2, skip_ahead=0), ft.AuditConfig(every=100)
     calm = run_loop(loop_with_a_stuck_bit, ranks=1, name="calm", spike=spike, audit=audit).run
@@ -109,6 +145,7 @@ def test_without_its_logs_a_run_knows_its_storage_and_that_it_has_finished(run, 
     shutil.copytree(tmp_path / "first", tmp_path / "second")
     ftgpt("resume", done.path, "train.steps=5", f"checkpoint.dir={tmp_path}/second")
     delete_logs(done)
+    assert '"state": "finished"' in ftgpt("status", done.path, "--json")
     assert "step 5 is in" in ftgpt("export", done.path, tmp_path / "out")
     assert "already finished at step 5" in ftgpt("resume", done.path)
     assert "cannot resume: seed" in ftgpt("resume", done.path, "seed=1", status=2)

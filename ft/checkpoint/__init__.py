@@ -23,6 +23,7 @@ Restoring
     weights         Loads only the model's weights, for a new run or an export.
     digest          Hashes a stored checkpoint, on all ranks together.
 Shared
+    parts           What a loop may hand in as its state.
     waiting         Keeps the heartbeat going while a rank waits for another's transfer.
     ownership       Which run folder a `checkpoint.dir` belongs to.
     config          The `checkpoint.*` keys.

@@ -87,7 +87,7 @@ def _fill(
     # The parent may be training. So copy the shards early, before the parent deletes them, and read
     # its decisions last, when they include the checkpoint's.
     manifest = weights.manifest() if weights else None
-    origin = {"step": step, "reached": max(parent.steps(since=sys.maxsize), default=step)}
+    origin = {"step": step, "reached": _last_step_made(parent)}
     _write_identity(branch, parent, final, origin, storage_dir)
     if storage_dir:
         place = Place.of(branch)._replace(folder=str(final.path.resolve()))
@@ -118,6 +118,13 @@ def _fill(
         )
     if branch.events_file in backlog.flush():
         raise OSError(f"cannot write to {branch.events_file}")
+
+
+def _last_step_made(run: RunDir) -> int:
+    """Return how far the run is known to have got, itself or by the parent that it follows."""
+    history = read_history(run)
+    parents = history.parent_reached if history.may_follow_parent() else None
+    return max(run.progress().stored_step, parents or 0, *run.steps(since=sys.maxsize))
 
 
 def _clear(storage: Storage) -> None:

@@ -1,6 +1,7 @@
 """The `spike.*` and `audit.*` keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -27,6 +28,10 @@ class SpikeConfig:
     rise: float = 0.5
     patience: int = 3
     skip: list[list[int]] = field(default_factory=list)
+
+    def rule(self) -> dict[str, Any]:
+        """Return the settings that decide what a triage skips."""
+        return {name: value for name, value in asdict(self).items() if name != "skip"}
 
 
 @dataclass

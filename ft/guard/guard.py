@@ -319,12 +319,12 @@ class Guard:
         report = self._group.lead(
             lambda: str(record.report(self._run, number, end, self._stream.text))
         )
-        self._end_triage("skip", first_step, start=record.start, end=end)
+        self._end_triage("skip", first_step, start=record.start, end=end, rule=config.rule())
         fields = {"step": first_step - 1, "spike": record.step, "start": record.start, "end": end}
         self._group.lead(lambda: self._run.log_event("rollback", **fields, report=report))
         self._faults.reach("rollback", record.step)
 
-    def _end_triage(self, kind: str, step: int, **fields: int) -> None:
+    def _end_triage(self, kind: str, step: int, **fields: object) -> None:
         """Record the triage's outcome. That invalidates the checkpoints from `step` on."""
         assert self._triage
         spike = self._triage["spike"]

@@ -35,7 +35,7 @@ from ft.launcher.local.standbys import Standbys
 from ft.launcher.local.worker_process import WorkerTask
 from ft.launcher.local.workers import LocalWorkers
 from ft.launcher.outage import OutageWaiter
-from ft.launcher.progress import Progress
+from ft.launcher.progress import LaunchProgress
 from ft.launcher.stop import StopRequest
 from ft.parallel.group import interface_variables
 from ft.records import backlog, run_lock
@@ -142,7 +142,7 @@ class _Agent(SimpleElasticAgent):
         self._stop = stop
         self._outages = OutageWaiter(run, coordinator.me.name, config.timeout)
         self._outage: str | None = None  # the one during which the last group ended
-        self._progress = Progress(run, config.max_restarts, self._outages.reset)
+        self._progress = LaunchProgress(run, config.max_restarts, self._outages.reset)
         self._env = interface_variables(interface)
         self._workers: LocalWorkers | None = None  # None between two groups
         self._stalls: list[Stall] = []  # what the heartbeat monitor found at its last look

@@ -13,7 +13,7 @@ _TAIL_BYTES = 1 << 18
 _QUIET_READ_EVERY_S = 60.0
 
 
-class Progress:
+class LaunchProgress:
     """Knows whether the run has finished, and how many restarts this launcher has left.
 
     Each new step or checkpoint gives all restarts back. So a run that meets many faults goes on,

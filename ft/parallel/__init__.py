@@ -12,5 +12,7 @@ model_checks    refusing a model that would break the promise
 grad_norm       the gradient norm, as a sum of integers
 device, cpu     all that differs between a GPU and a CPU
 shared_memory   a faster transport than gloo, for CPU ranks on one machine
+compile_cache   keeping what a standby has compiled from changing a bit
+tensor_hash     a quick hash of tensors, for the audit
 foreach         torch's operations on lists of tensors
 """

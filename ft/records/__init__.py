@@ -1,6 +1,6 @@
 """The files that a run keeps in its folder, other than its checkpoints.
 
-run_dir       The folder itself: its lock, its first config, and the metrics and event logs.
+run_dir       The folder itself: its first config, and the metrics and event logs.
 run_lock      The lock that keeps two jobs out of one folder.
 presence      Which launchers are alive, also where `flock` is local to a node.
 file_system   Trying what a folder must be able to do.
@@ -15,7 +15,8 @@ events        The table of the events, with their fields.
 metric_rows   Which rows of the metrics count.
 key_events    The few events that a restart needs, and the index that finds them in a long log.
 settings      The settings over time: the first config, and what the decisions changed.
-polling       How often a launcher reads those logs.
+wandb_config  The `wandb.*` keys.
+polling       How often a launcher reads the logs.
 jsonl         Appending to and reading a log whose writers may be killed at any moment.
 backlog       Rows of the metrics and events that wait for a full or absent disk.
 """

@@ -13,9 +13,12 @@ Three rules keep a fault from changing the result:
 
 - What a user chose, or a resize, stays at its step. A later one never takes effect before it.
 - A skip that a triage chose falls with the steps that it was chosen on, if those prove corrupt.
+  If its spike was real, the run then chooses it again. So it is *settled*, and stays for good,
+  before any change after which the run might not: other `spike.*` keys, or other steps up to it.
 - A branch follows its parent's decisions until it *leaves* them, once, at a recorded step.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Collection
@@ -44,8 +47,11 @@ FIELDS_BY_KIND: dict[str, dict[str, type]] = {
     "audit": {"failed": int, "culprit": object, "gave_up": bool},
     # The state was not finite after step `failed`, so the steps from `step` on are made again.
     "not_finite": {"failed": int},
-    # The stream positions from `start` up to, but not including, `end` are left out.
+    # The stream positions from `start` up to, but not including, `end` are left out. If a triage
+    # chose that, the row also has the step of the `spike`, and the `rule` that was used.
     "skip": {"start": int, "end": int},
+    # The skips so far stay for good.
+    "settle": {},
     # These stream positions give noise in place of data: the injected fault `bad_batch`.
     "noise": {"start": int, "end": int},
 }
@@ -61,12 +67,14 @@ class Wish:
         named: If given, only these settings are asked for, and the others stay as they are.
         world_size: Its number of ranks, if the batch is to follow that.
         base: The number of ranks that the configured batch is for, if the user has said so.
+        spike_rule: Its settings by which a triage chooses a skip.
     """
 
     settings: Settings
     named: Collection[str] | None = None
     world_size: int | None = None
     base: int | None = None
+    spike_rule: Settings | None = None
 
 
 @dataclass
@@ -90,7 +98,8 @@ class History:
         """Return the decisions that apply to the steps up to and including `step`."""
         current: list[Decision] = []
         for new in self.decisions:
-            current = [old for old in current if not _cancels(new, old)]
+            may_fall = _unsettled_skips(current) if new.get("corrupt") else []
+            current = [old for old in current if not _cancels(new, old, may_fall)]
             current.append(new)
         return [row for row in current if row["step"] <= step]
 
@@ -161,6 +170,15 @@ class History:
             wish: What the launch asks for.
             restored: The step that it has restored.
         """
+        change = self._next_change(first, wish, restored)
+        for skip in _unsettled_skips(self.in_force()):
+            is_parents = self.parent_reached is not None and skip["generation"] == INHERITED
+            has_other_steps = change and change["step"] <= skip["spike"]
+            if is_parents or has_other_steps or skip["rule"] != wish.spike_rule:
+                return {"kind": "settle", "step": restored + 1}
+        return change
+
+    def _next_change(self, first: Settings, wish: Wish, restored: int) -> Decision | None:
         step = self.first_open_step(restored)
         latest = self.settings(first)
         wanted = self.wanted(first, wish)
@@ -191,11 +209,16 @@ class History:
         return [row for row in self.in_force() if row["kind"] in _CHANGES]
 
 
-def _cancels(new: Decision, old: Decision) -> bool:
+def _unsettled_skips(in_force: list[Decision]) -> list[Decision]:
+    """Return the skips that may still fall. Those of earlier releases have no rule, and stay."""
+    newest_first = itertools.takewhile(lambda row: row["kind"] != "settle", reversed(in_force))
+    return [row for row in newest_first if "rule" in row]
+
+
+def _cancels(new: Decision, old: Decision, may_fall: list[Decision]) -> bool:
     """Return whether `new` takes `old` out of force. None reaches back before its own step."""
     if old["step"] < new["step"]:
         return False
     if old["kind"] in _CHANGES:
         return new["kind"] in (old["kind"], "leave")
-    is_triages_skip = old["kind"] == "skip" and "spike" in old
-    return is_triages_skip and new.get("corrupt", False)
+    return old in may_fall

@@ -37,6 +37,10 @@ def read(run: RunDir) -> dict[str, Any]:
     events = jsonl.Follower(run.events_file, events_offset).read()
     events = [row for row in events if is_usable(row) and has_number(row, "time")]
     logged_steps = _last_metrics(run)
+    if not events and (progress := run.progress()).digest:  # the log was deleted
+        written_at = run.claims.path(run.claims.latest()).stat().st_mtime
+        finish = {"step": progress.finished_step, "digest": progress.digest}
+        events = [{"event": "finish", "time": written_at, **finish}]
 
     start = _newest(events, "start") or _find_start(run.events_file, events + logged_steps[-1:])
     ending = _ending(events, logged_steps)

@@ -88,7 +88,8 @@ class Options:
     def wish(self, world_size: int) -> Wish:
         """What this launch asks of the run's history, if it has `world_size` ranks."""
         batch_follows = world_size if self.elastic.batch == "per_rank" else None
-        return Wish(self.decision_settings(self.config()), None, batch_follows, self.elastic.ranks)
+        settings = self.decision_settings(self.config())
+        return Wish(settings, None, batch_follows, self.elastic.ranks, self.spike.rule())
 
     def wants_standbys(self) -> bool:
         if self.launch.standby == "auto":

@@ -1,4 +1,4 @@
-"""Finds ranks that hang or are slow.
+"""Finds ranks that hang.
 
 heartbeat   what each worker publishes: its phase, and a counter of its progress
 timeouts    how long each phase may go without progress

@@ -9,7 +9,7 @@ from support import ROOT, inject
 import gpt
 from configs import Config, keys
 from ft import InputError, RunDir
-from ftgpt import command_line, stored_run
+from ftgpt import command_line, composing, stored_run
 
 
 @pytest.fixture
@@ -224,3 +224,19 @@ def test_the_ftgpt_command(small, ftgpt):
     assert "tokens, fingerprint" in ftgpt("prepare", *small)
     assert "unknown command trian" in ftgpt("trian", status=2)
     assert "micro_batch: 8" in ftgpt("train", "--cfg", "job")
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("+optim.lr=1", {"optim.lr"}),
+        ("~data.mix.2024", {"data.mix.2024"}),
+        ("data.phases.0.step=6", {"data.phases"}),
+        ("data.phases.0.weights={a: 1}", {"data.phases"}),
+        ("optim={lr:1, clip: 2}", {"optim.lr", "optim.clip"}),
+        ("data.mix={a: {weight: 1}}", {"data.mix"}),
+        ("run.dir={a}", {"run.dir"}),
+    ],
+)
+def test_which_keys_an_override_names(override, named):
+    assert composing.named_keys([override]) == named

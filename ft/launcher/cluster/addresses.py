@@ -14,7 +14,7 @@ from ft.records.presence import machine_id
 LOOPBACK = "127.0.0.1"
 
 
-class Place(NamedTuple):
+class Host(NamedTuple):
     """Where a launcher listens."""
 
     node: str  # its name, for messages
@@ -46,14 +46,14 @@ def is_loopback(addr: str) -> bool:
     return addr.startswith("127.")
 
 
-def place(config: LaunchConfig) -> Place:
+def host(config: LaunchConfig) -> Host:
     network = machine_id()
     with contextlib.suppress(OSError):
         network += str(Path("/proc/self/ns/net").readlink())
-    return Place(config.node or socket.gethostname(), address(config)[0], not config.addr, network)
+    return Host(config.node or socket.gethostname(), address(config)[0], not config.addr, network)
 
 
-def loopback_problem(ours: Place, theirs: Place) -> str | None:
+def loopback_problem(ours: Host, theirs: Host) -> str | None:
     """Why these two launchers cannot reach each other, if one of them listens on loopback.
 
     Debian gives the host name the address 127.0.1.1. That is fine while all launchers are on one

@@ -211,7 +211,9 @@ class Cluster:
         except OSError as error:
             if not self._store_error:
                 with contextlib.suppress(OSError):  # the log may be in the folder that has failed
-                    self._run.warn(f"node {self.me.name} cannot reach the rendezvous: {error}")
+                    self._run.warn(
+                        f"node {self.me.name} cannot reach the launchers' store: {error}"
+                    )
             self._store_error = str(error)
             self._pings.lacks_folder = not self._config.endpoint
             time.sleep(_OUTSIDE_POLL_S)

@@ -27,7 +27,7 @@ from ft.base.errors import InputError, Stopped
 from ft.launcher.cluster import addresses
 from ft.launcher.cluster.folder_store import FolderStore
 from ft.launcher.cluster.signing import Signer
-from ft.launcher.cluster.store import Store
+from ft.launcher.cluster.store import NotSigned, Store
 from ft.launcher.config import LaunchConfig
 from ft.records import landmark, presence, run_lock
 from ft.records.presence import Presence
@@ -60,6 +60,14 @@ class _Term:
 
     def is_current(self) -> bool:
         return self.all(self._run)[-1].number == self.number
+
+    def is_foreign(self) -> bool:
+        """Whether a launcher of an earlier release, or with another secret, has begun this term."""
+        has_begun = (self.folder / "staging").exists()  # it is made after the key `first`
+        try:
+            return self.keys.read("first") is None and has_begun
+        except NotSigned:
+            return True
 
     def add_member(self, me: Presence) -> None:
         landmark.make_folder(self.folder / "members")
@@ -101,14 +109,14 @@ def elect_first_node(
     me = run_lock.presence_in(run)
     assert me
     settings = _PROTOCOL | settings
-    place = addresses.place(config)
-    ours: dict[str, Any] = {"id": uuid.uuid4().hex, "settings": settings, "place": place}
+    host = addresses.host(config)
+    ours: dict[str, Any] = {"id": uuid.uuid4().hex, "settings": settings, "host": host}
 
     term, theirs = _find_term(run, me, config.timeout)
     until.callback(term.remove_member, me)
     if theirs:
         _check_same_settings(settings, theirs["settings"], run)
-        _check_reachable(place, addresses.Place(*theirs["place"]), term, run)
+        _check_reachable(host, addresses.Host(*theirs["host"]), term, run)
     term.launch_id = (theirs or ours)["id"]
     _joined[run] = term
     until.callback(_joined.pop, run, None)
@@ -144,6 +152,13 @@ def _find_term(run: RunDir, me: Presence, timeout_s: float) -> tuple[_Term, dict
         launch = None
         # A file vanishes if the first launcher of a later term removes this one. We look again.
         with contextlib.suppress(FileNotFoundError):
+            if term.is_foreign():
+                if term.has_live_member(me):
+                    raise InputError(
+                        f"the launchers of {run.path} have another release of ftgpt, or its "
+                        "secret/ was replaced. Stop them first"
+                    )
+                term = _Term(run, term.number + 1)
             if not term.keys.write_once("first", me.name):
                 launch = _wait_for_launch(term, me, deadline)
                 if launch == ABANDONED or not term.has_live_member(me):
@@ -213,9 +228,7 @@ def _check_same_settings(ours: dict[str, Any], theirs: dict[str, Any], run: RunD
             )
 
 
-def _check_reachable(
-    ours: addresses.Place, first: addresses.Place, term: _Term, run: RunDir
-) -> None:
+def _check_reachable(ours: addresses.Host, first: addresses.Host, term: _Term, run: RunDir) -> None:
     problem = addresses.loopback_problem(ours, first)
     if not problem:
         return

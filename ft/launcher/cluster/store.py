@@ -23,6 +23,10 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+class NotSigned(OSError):
+    """A key has a value that no launcher with our secret has written."""
+
+
 class Store:
     """Each method raises OSError while the store is out of reach.
 
@@ -43,7 +47,7 @@ class Store:
         if line is None:
             return None
         if not self._is_signed(key, line):
-            raise OSError(f"its key {key} was not written by a launcher of this job")
+            raise NotSigned(f"its key {key} was not written by a launcher of this job")
         return _value_in(line)
 
     def write_once(self, key: str, value: Any) -> bool:

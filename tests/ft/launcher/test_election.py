@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 import threading
 
 import pytest
@@ -169,3 +170,16 @@ def test_nccl_gets_the_interfaces_exact_name_unless_the_user_has_chosen(monkeypa
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
     expected = {"GLOO_SOCKET_IFNAME": "ib0", "NCCL_SOCKET_IFNAME": "=eth1"}
     assert interface_variables("eth1") == expected
+
+
+@pytest.mark.parametrize("began", ["with another secret", "under the last release"])
+def test_a_term_that_others_began_is_passed_over_once_they_have_ended(tmp_path, stack, began):
+    with contextlib.ExitStack() as theirs:
+        join(tmp_path, theirs)
+        if began == "with another secret":
+            shutil.rmtree(tmp_path / "secret")
+        else:
+            (tmp_path / "election/1/first").rename(tmp_path / "election/1/first@1")
+        with pytest.raises(ft.InputError, match="Stop them first"):
+            join(tmp_path, theirs)
+    assert [join(tmp_path, stack)[0] for _ in "ab"] == [True, False]

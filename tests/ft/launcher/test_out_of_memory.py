@@ -7,7 +7,7 @@ from support import field, inject
 
 from ft import Exit, RunDir, harness
 from ft.launcher.local import host_memory, out_of_memory
-from ft.launcher.progress import Progress
+from ft.launcher.progress import LaunchProgress
 from ft.session.step_gate import StepGate
 
 
@@ -76,9 +76,9 @@ def test_a_failed_allocation_is_recognised_outside_torchs_allocator(message, exp
 
 def test_steps_under_older_settings_say_nothing_of_what_fits(tmp_path):
     run = RunDir(tmp_path)
-    assert not Progress(run, 8, lambda: None).has_made_a_step()
+    assert not LaunchProgress(run, 8, lambda: None).has_made_a_step()
     run.log_metrics(step=7)
-    progress = Progress(RunDir(tmp_path), 8, lambda: None)
+    progress = LaunchProgress(RunDir(tmp_path), 8, lambda: None)
     assert progress.has_made_a_step()
     run.log_event("decision", kind="settings", step=8, settings={"train.micro_batch": 64})
     progress.record_step(7)

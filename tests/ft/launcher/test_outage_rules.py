@@ -10,7 +10,7 @@ from ft.base.errors import Stopped
 from ft.launcher import outage
 from ft.launcher.attribution import NodeReport, RoundSummary, Suspect, Symptom, plan_restart
 from ft.launcher.node import Node
-from ft.launcher.progress import Progress
+from ft.launcher.progress import LaunchProgress
 from ft.records import backlog, jsonl
 from ft.records.generations import Generation
 
@@ -60,7 +60,7 @@ def test_an_outage_on_one_node_blames_nobody_and_outweighs_a_refusal():
 def test_the_finish_of_an_earlier_launch_does_not_end_this_one(tmp_path):
     run = RunDir(tmp_path)
     run.log_event("finish", step=5, digest="")
-    progress = Progress(RunDir(tmp_path), 8, lambda: None)
+    progress = LaunchProgress(RunDir(tmp_path), 8, lambda: None)
     run.log_event("start", world_size=1)
     real_log = run.events_file.read_bytes()
     for content in real_log, b"", real_log:  # an empty mount point hides the log for a while
