@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import warm_server
+from hydra._internal.hydra import Hydra
 from hypothesis import settings
 from support import ENDLESS, SMALL, TRAIN, call_train, write_text
 
@@ -30,6 +31,11 @@ torch.set_num_threads(1)
 fork_server.preload(["train", "pytest", "hypothesis", "support", "s3fs"])
 fork_server.preload = lambda modules: None
 fork_server.fork_now = lambda: None  # a copy of pytest would keep one test's patches for the rest
+# Hydra composes each config twice, the first time only to read `hydra.mode`.
+get_mode = Hydra.get_mode
+Hydra.get_mode = lambda hydra, config_name, overrides: (
+    get_mode(hydra, config_name, overrides) if "hydra.mode" in str(overrides) else None
+)
 # Under nohup SIGHUP is ignored, and the jobs would inherit that. They do not inherit a handler.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)

@@ -24,7 +24,7 @@ from ft.session.injector import Injector
 ROOT = Path(__file__).parent.parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-TORCHRUN += ["--max-restarts=1", "--master-addr=127.0.0.1", str(ROOT / "train.py")]
+TORCHRUN += ["--max-restarts=2", "--master-addr=127.0.0.1", str(ROOT / "train.py")]
 FTGPT = str(Path(sys.executable).with_name("ftgpt"))
 
 # Round sizes hide bugs: 5 micro-batches, 257 tokens and a width of 22 divide among few ranks,

@@ -74,7 +74,7 @@ def test_the_manuals_ema_its_key_and_the_mixture_of_experts_survive_a_kill(start
     assert harness.first_difference(calm.path, hurt.path) is None
     last = hurt.steps()[12]
     assert last["ema_val_loss"] != last["val_loss"]
-    assert sum(last[f"load/1/{expert}"] for expert in range(16)) == pytest.approx(1)
+    assert sum(last[f"load/0/{expert}"] for expert in range(16)) == pytest.approx(1)
     assert 0.5 < last["balance_loss"] < 16
     state = harness.final_state(hurt.path)
     assert not torch.equal(state["ema.norm.weight"], state["model.norm.weight"])

@@ -2,11 +2,12 @@
 
 The imports take five seconds, which is most of a test with tiny models. Each copy is a real
 launcher, in a session of its own. There is one server for each interpreter and each value of the
-variables that imports read. A command with another program before it starts as usual.
+variables that imports read. A copy can enter namespaces, but any other wrapper starts as usual.
 """
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -37,15 +38,38 @@ def install():
         _start = harness.Job._start
 
     def start(job, command, output, popen):
-        program, *arguments = map(str, command)
+        prefix, (program, *arguments) = _split_off_namespaces(list(map(str, command)))
         if Path(program).name == "ftgpt":
             program, arguments = sys.executable, [program, *arguments]
         if Path(program).name == "python" and popen.keys() <= {"cwd", "env"}:
-            return Copy(program, arguments, output, **popen)
+            return Copy(program, arguments, output, _namespaces_of(prefix), **popen)
         return ColdJob._start(job, command, output, popen)
 
     harness.Job._start = start
     return ColdJob
+
+
+def _split_off_namespaces(words):
+    """Return the words of `ip netns exec` or of `support.private_namespace`, and the others."""
+    if os.geteuid() == 0 and words[0] in ("ip", "unshare"):
+        length = 4 if words[0] == "ip" else words.index("-") + 1
+        return words[:length], words[length:]
+    return [], words
+
+
+def _namespaces_of(prefix):
+    """Let `prefix` set its namespaces up, and return them as open files, for a copy to enter."""
+    if not prefix:
+        return []
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*prefix, "sh", "-c", "echo; read line"], **pipes) as holder:
+        holder.stdout.readline()
+        return [Path(f"/proc/{holder.pid}/ns/{kind}").open() for kind in ("net", "mnt")]
+
+
+def _shared(file):
+    """The path by which another process can open our open file."""
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
 def survivors():
@@ -61,12 +85,14 @@ def survivors():
 class Copy:
     """What the tests use of a `subprocess.Popen`, for a child of the server."""
 
-    def __init__(self, python, arguments, output, cwd=".", env=os.environ):
+    def __init__(self, python, arguments, output, namespaces, cwd=".", env=os.environ):
         self.returncode = None
+        self._namespaces = namespaces
         self._server = _server_for(python, Path(cwd, arguments[0]).parent, env)
         self.pid = self._ask(
             arguments=arguments,
-            output=f"/proc/{os.getpid()}/fd/{output.fileno()}",
+            output=_shared(output),
+            namespaces=list(map(_shared, namespaces)),
             cwd=os.path.abspath(cwd),  # noqa: PTH100
             environment=dict(env),
         )
@@ -75,6 +101,9 @@ class Copy:
     def poll(self):
         if self.returncode is None:
             self.returncode = self._ask(poll=self.pid)
+        if self.returncode is not None:
+            for file in self._namespaces:
+                file.close()
         return self.returncode
 
     def wait(self):
@@ -116,9 +145,11 @@ def _server(python, modules, variables):
 
 
 def _serve(modules):
+    gc.disable()  # it would take a fifth of the imports' time
     for module in modules:
         importlib.import_module(module)
     gc.freeze()
+    gc.enable()
     for line in sys.stdin:
         request = json.loads(line)
         if "poll" in request:
@@ -129,8 +160,10 @@ def _serve(modules):
         print(json.dumps(answer), flush=True)
 
 
-def _be_the_command(arguments, output, cwd, environment):
+def _be_the_command(arguments, output, namespaces, cwd, environment):
     os.setsid()
+    for namespace in namespaces:
+        assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), 1)
     os.dup2(1, 2)

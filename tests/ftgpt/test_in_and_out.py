@@ -53,7 +53,7 @@ def test_sample_eval_export_and_fine_tune(run, ftgpt, tmp_path, model):
     before = harness.final_state(trained.path)
     after = harness.final_state(tuned.run.path)
     assert all(after[name].equal(before[name]) for name in before if name.startswith("model."))
-    assert "needs model.n_layer=2" in run(*tune, "model.n_layer=3", name="deep", status=2).output
+    assert "needs model.n_layer=1" in run(*tune, "model.n_layer=3", name="deep", status=2).output
 
     # Token files have no tokenizer of their own, so they get the export's too.
     file = tmp_path / "ids.bin"
@@ -91,7 +91,7 @@ def test_files_that_a_new_run_refuses_still_serve_a_run_that_has_begun(run, ftgp
     folder = tmp_path / "model"
     folder.mkdir()
     scaling = {"rope_type": "llama3", "rope_factor": 8.0, "rope_original_block_size": 16}
-    config = LlamaConfig(2, 2, 22, 13, head_dim=8, **scaling)
+    config = LlamaConfig(1, 2, 22, 13, head_dim=8, **scaling)
     gpt.export(config.build(257), 257, None, 256, folder)
     tune = [f"run.init_from=hf:{folder}", "launch.nproc=1", "train.steps=2"]
     assert "has no tokenizer. Set data.tokenizer" in run(*tune, status=2).output

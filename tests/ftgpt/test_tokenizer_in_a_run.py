@@ -20,7 +20,7 @@ def test_a_chat_model_through_a_resume_a_branch_and_another_run(run, ftgpt, tmp_
     folder, cache = tmp_path / "model", tmp_path / "cache"
     folder.mkdir()
     rows = trained().get_vocab_size() + 8
-    gpt.export(LlamaConfig(2, 2, 22, 13, head_dim=8).build(rows), rows, None, 0, folder)
+    gpt.export(LlamaConfig(1, 2, 22, 13, head_dim=8).build(rows), rows, None, 0, folder)
     config = {"bos_token": BEGIN, "eos_token": END, "chat_template": TEMPLATE}
     saved(folder, tokenizer_config=config, generation_config={"eos_token_id": [1, 2]})
     documents = jsonl(tmp_path / "documents.jsonl", TEXTS * 40)

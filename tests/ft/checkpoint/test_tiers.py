@@ -155,7 +155,7 @@ def test_too_little_shared_memory_is_named_and_disk_is_used(start, reference, ev
     hurt = [BLOCKING, inject(("kill", 1, 8))]
     with start(*every_step, *hurt, command=[*small_disk(ram, "270k"), *TRAIN]) as job:
         assert job.wait() == 0, job.output()
-        assert f"they need 0.8 MB, and {ram} has 0.4 MB" in job.output()
+        assert f"they need 0.5 MB, and {ram} has 0.3 MB" in job.output()
     assert field(job.run, "restore", "source") == ["disk"]
     assert harness.first_difference(reference, job.run.path) is None
 
@@ -220,7 +220,7 @@ def test_init_from_takes_the_weights_and_then_the_runs_own_checkpoints_win(
     assert all(weights[n].equal(theirs[n]) for n in weights if n.startswith("model."))
 
     earlier = f"run.init_from={source / 'checkpoints' / 'step-00000009'}"
-    assert "h.2.attn" in run(earlier, "model.n_layer=3", name="calm", status=2).output
+    assert "h.1.attn" in run(earlier, "model.n_layer=3", name="calm", status=2).output
     outcome = run(earlier, name="calm")
     calm = outcome.run
     assert f"parameters from step 9 in {source}" in outcome.output

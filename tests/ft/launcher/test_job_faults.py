@@ -7,7 +7,6 @@ import psutil
 import pytest
 from support import (
     THREE,
-    TORCHRUN,
     TRAIN,
     assert_resumed_from_ram,
     field,
@@ -69,17 +68,6 @@ def test_the_death_of_the_fork_server_costs_nothing(start, reference):
         workers[-1].kill()
         assert job.wait() == 0, job.output()
     assert len(job.run.events("failure")) == 1
-    assert harness.first_difference(reference, job.run.path) is None
-
-
-def test_torchrun_restarts_a_killed_worker(start, reference):
-    # torchrun's own store listens on every interface, so it gets a network of its own.
-    command = [*private_namespace("--net", "ip link set lo up"), *TORCHRUN]
-    with start(inject(("kill", 1, 5)), command=command) as job:
-        assert job.wait() == 0, job.output()
-        assert "finished at step 12" in job.output()
-    assert field(job.run, "start", "world_size") == [2, 2]
-    assert_resumed_from_ram(job.run, 5)
     assert harness.first_difference(reference, job.run.path) is None
 
 

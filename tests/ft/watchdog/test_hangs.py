@@ -83,12 +83,15 @@ def test_a_straggler_is_named_and_a_passing_delay_is_not(run):
     assert "rank 2 on " in outcome.output
 
 
-def test_under_torchrun_a_hang_becomes_a_restart(start, reference):
+def test_under_torchrun_a_kill_and_a_hang_become_restarts(start, reference):
+    # torchrun's own store listens on every interface, so it gets a network of its own.
     command = [*private_namespace("--net", "ip link set lo up"), *TORCHRUN]
-    with start(AUTO, inject(("hang", 1, 5)), command=command) as job:
+    with start(AUTO, inject(("kill", 1, 3), ("hang", 1, 9)), command=command) as job:
         assert job.wait() == 0, job.output()
+        assert "finished at step 12" in job.output()
+    assert field(job.run, "start", "world_size") == [2, 2, 2]
     assert field(job.run, "hang", "rank") == [1]
-    assert_resumed_from_ram(job.run, 5)
+    assert_resumed_from_ram(job.run, 3, 9)
     assert harness.first_difference(reference, job.run.path) is None
 
 
