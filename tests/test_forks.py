@@ -78,7 +78,7 @@ def test_the_manuals_ema_its_key_and_the_mixture_of_experts_survive_a_kill(start
     assert 0.5 < last["balance_loss"] < 16
     state = harness.final_state(hurt.path)
     assert not torch.equal(state["ema.norm.weight"], state["model.norm.weight"])
-    assert state["optim.state.layers.1.mlp.router.weight.exp_avg"].any()
+    assert state["optim.state.layers.0.mlp.router.weight.exp_avg"].any()
 
     train("launch.nproc=1", "train.steps=13", "train.ema_decay=0.9", name="hurt")
     assert hurt.events("decision")[-1]["settings"]["train.ema_decay"] == 0.9
