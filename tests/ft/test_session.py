@@ -58,6 +58,7 @@ def loop(session, steps=8, bad=(), leave_out=None, more=(), optional=()):
     session.shard(model, model.layers, init=fill)
     optimizer = torch.optim.AdamW(model.parameters())
     ema = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    drawn_once = 1 + torch.rand(()) / 10  # `init` draws numbers too, but only at step 0
     state = {"model": model, "optim": optimizer, "ema": ema, **dict(more)}
     state.pop(leave_out, None)
     if leave_out != "restore":
@@ -65,7 +66,7 @@ def loop(session, steps=8, bad=(), leave_out=None, more=(), optional=()):
     for step in session.steps(steps):
         for _ in step.micro_batches(3):
             optimizer.zero_grad()  # a leftover from an ordinary loop, which must do no harm
-            loss = loss_of(model) * (1e6 if step.position in bad else 1)
+            loss = loss_of(model) * (1e6 if step.position in bad else drawn_once)
             if leave_out != "backward":
                 step.backward(loss)
         if leave_out != "synchronize":

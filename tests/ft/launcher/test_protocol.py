@@ -124,6 +124,20 @@ def test_a_member_that_answers_gets_a_minute_for_its_report(seconds, is_lost):
     assert (slow.me.id in job.blamed()) == is_lost
 
 
+def test_a_majority_waits_for_a_promised_report_although_a_ping_was_missed():
+    job = running_job(3, "2:3")
+    *others, busy = job.training()
+    busy.report_takes_s = 2
+    for launcher in others:
+        launcher.report_takes_s = 1
+    others[0].rank_failed = True
+    assert job.run(5, lambda: busy.state == "reporting")
+    for launcher in others:
+        launcher._reaches = lambda node: node != busy.me
+    assert job.run(5, lambda: bool(job.plans))
+    assert busy.state != "reporting"
+
+
 def test_a_node_that_leaves_while_it_waits_is_not_counted():
     job = Job("2")
     (early,) = job.start()

@@ -7,10 +7,12 @@ import pytest
 import torch.distributed as dist
 from support import DISK_ONLY, NO_REWIND, THREE, UNITS, assert_resumed_from_ram, field, inject
 
-from ft import Fatal, LaunchConfig, RunDir, WatchdogConfig, harness
+from ft import Fatal, InputError, LaunchConfig, RunDir, WatchdogConfig, harness
 from ft.launcher.agent import launch
-from ft.launcher.local import worker
+from ft.launcher.local import worker, workers
+from ft.parallel.group import Group
 from ft.records import jsonl
+from ft.watchdog.hang_dump import HangDump
 
 pytestmark = pytest.mark.job
 
@@ -95,6 +97,25 @@ def test_giving_up_names_the_error_even_if_no_rank_is_blamed(tmp_path):
             fail_in_a_collective,
             watchdog=WatchdogConfig(),
         )
+
+
+def refuse_after_the_others_error():
+    """Rank 1's refusal comes only once the launcher is looking for the cause of rank 0's error."""
+    is_asked = threading.Event()
+    if os.environ["RANK"] == "1":
+        HangDump.collect = lambda: (is_asked.set(), threading.Event().wait())
+    Group.join("cpu").gather(None)  # a barrier
+    if os.environ["RANK"] == "0":
+        raise dist.DistStoreError("rank 1 has gone")
+    is_asked.wait()
+    raise InputError("the true cause")
+
+
+def test_a_refusal_that_comes_after_the_others_errors_ends_the_launch(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_ANSWER_TIMEOUT_S", 500)
+    config, watchdog = LaunchConfig(max_restarts=0), WatchdogConfig()
+    with pytest.raises(Fatal, match=r"^the true cause$"):
+        launch(config, 2, RunDir(tmp_path), refuse_after_the_others_error, watchdog=watchdog)
 
 
 def test_progress_refills_the_restarts(run, reference):

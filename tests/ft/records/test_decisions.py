@@ -148,3 +148,13 @@ def test_a_restart_reads_few_claims_however_many_there_are(tmp_path, monkeypatch
     monkeypatch.setattr(run.claims, "read", lambda number: numbers.add(number) or read(number))
     assert Generation.claim(run).history.settings(FIRST) == {"a": 1, "b": 0}
     assert numbers == {2, 31}
+
+
+def test_a_generation_writes_nothing_to_the_empty_folder_that_an_unmounted_one_leaves(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    generation = Generation.claim(RunDir(folder))
+    folder.rename(tmp_path / "away")
+    folder.mkdir()
+    with pytest.raises(OSError, match="claim is gone"):
+        generation.record(kind="leave", step=1)
+    assert not list(folder.iterdir())
