@@ -15,6 +15,7 @@ from support import (
 )
 
 from ft import harness
+from ft.records.presence import OtherLauncher
 
 pytestmark = pytest.mark.job
 
@@ -79,3 +80,12 @@ def test_a_default_run_sends_nothing_beyond_loopback(start):
         assert job.wait() == 0, job.output()
         names, values = (s.split() for s in job.output().splitlines() if s.startswith("Ip:"))
     assert values[names.index("OutNoRoutes")] == "0"
+
+
+def test_a_launcher_that_was_taken_for_dead_stops(start):
+    with start(inject(("hang", 0, 2)), "launch.nproc=1") as job:
+        job.wait_for("inject")
+        (file,) = job.run.path.glob("launchers/*.*")
+        OtherLauncher(file).remove()
+        assert job.wait() == 75
+        assert "another launch has taken over" in job.output()

@@ -101,9 +101,11 @@ def test_giving_up_names_the_error_even_if_no_rank_is_blamed(tmp_path):
 
 def refuse_after_the_others_error():
     """Rank 1's refusal comes only once the launcher is looking for the cause of rank 0's error."""
-    is_asked = threading.Event()
+    is_asked, has_refused = threading.Event(), threading.Event()
     if os.environ["RANK"] == "1":
-        HangDump.collect = lambda: (is_asked.set(), threading.Event().wait())
+        collect, send = HangDump.collect, worker.send
+        HangDump.collect = lambda: (is_asked.set(), has_refused.wait(), collect())[-1]
+        worker.send = lambda *message: (send(*message), has_refused.set())
     Group.join("cpu").gather(None)  # a barrier
     if os.environ["RANK"] == "0":
         raise dist.DistStoreError("rank 1 has gone")
