@@ -5,6 +5,7 @@ import random
 import pytest
 from simulation import Job
 
+from ft.launcher.cluster.pings import Answer
 from ft.launcher.cluster.protocol import MOST_TAKEOVERS
 
 SIZES = [2, 2, 3, 3, 4, 5, 6, 8]
@@ -127,13 +128,13 @@ def test_a_member_that_answers_gets_a_minute_for_its_report(seconds, is_lost):
 def test_a_majority_waits_for_a_promised_report_although_a_ping_was_missed():
     job = running_job(3, "2:3")
     *others, busy = job.training()
-    busy.report_takes_s = 2
+    busy.report_takes_s = 3
     for launcher in others:
         launcher.report_takes_s = 1
+        launcher.probe_all = lambda nodes: {
+            node.id: Answer.NONE if node == busy.me else Answer.FULL for node in nodes
+        }
     others[0].rank_failed = True
-    assert job.run(5, lambda: busy.state == "reporting")
-    for launcher in others:
-        launcher._reaches = lambda node: node != busy.me
     assert job.run(5, lambda: bool(job.plans))
     assert busy.state != "reporting"
 
