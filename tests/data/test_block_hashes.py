@@ -228,6 +228,7 @@ print("sum", corpus.read(0, corpus.tokens).sum())
 """
 
 
+@pytest.mark.job
 def test_nodes_that_start_at_once_on_a_read_only_corpus_hash_it_once(old, tmp_path):
     read_only = private_namespace("--mount", f"mount --bind -o ro {old} {old}")
     cache = tmp_path / "cache"

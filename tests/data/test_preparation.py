@@ -148,6 +148,7 @@ data.prepare(data.DataConfig("text", sys.argv[1], cache_dir=sys.argv[2]))
 """
 
 
+@pytest.mark.job
 def test_after_a_kill_one_of_two_processes_does_only_the_remaining_work(prepare, file, tmp_path):
     def start(dies_at):
         command = [sys.executable, "-c", PREPARE, file, tmp_path / "cache", str(dies_at)]

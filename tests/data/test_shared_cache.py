@@ -118,6 +118,7 @@ def test_a_node_that_cannot_see_the_index_yet_changes_no_file(
     assert finished_files(corpus) == before
 
 
+@pytest.mark.job
 def test_with_local_locks_one_node_works_and_the_other_waits(prepare, file, node):
     first = node("a", batch=5)
     read_until(first, "pausing")
@@ -129,6 +130,7 @@ def test_with_local_locks_one_node_works_and_the_other_waits(prepare, file, node
     assert outcome(second) == (expected, 0)
 
 
+@pytest.mark.job
 def test_two_nodes_with_one_name_take_over_only_once(prepare, file, node):
     first = node("a/1", batch=5)
     read_until(first, "pausing")
@@ -143,6 +145,7 @@ def test_two_nodes_with_one_name_take_over_only_once(prepare, file, node):
 
 
 @pytest.mark.parametrize("shares_the_lock", [True, False])
+@pytest.mark.job
 def test_a_frozen_holder_is_replaced_and_does_no_harm_when_it_wakes(
     prepare, file, node, monkeypatch, shares_the_lock
 ):

@@ -72,6 +72,7 @@ for arguments in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.job
 def test_an_outage_is_retried_and_then_stops_and_a_wrong_name_is_refused(server, tmp_path):
     def commands(status):
         folders = [f"data.cache_dir={tmp_path / 'cache'}", f"run.dir={tmp_path / 'run'}"]

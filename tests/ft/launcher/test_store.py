@@ -106,6 +106,7 @@ raise SystemExit(client.exitcode)
 """
 
 
+@pytest.mark.job
 def test_a_lost_dns_answer_does_not_fail_a_connection(tmp_path):
     settings = tmp_path / "resolv.conf"
     settings.write_text("nameserver 127.0.0.1\noptions timeout:1 attempts:1\n")
