@@ -29,7 +29,8 @@ from ft.records.place import Place, has_run
 from ft.records.run_dir import RunDir
 
 # This file holds the run folder's inode and path, and is locked while the run is using the slots.
-_OWNER = "run-dir.txt"
+_OWNER = "run-dir.txt"  # only a path: jobs of other releases on this machine read it too
+_OWNER_INODE = "run-inode.txt"
 _REPLICA = "replica"
 # A run folder that is not at its path may be unmounted or renamed, and come back.
 ORPHAN_AFTER_S = 7 * 24 * 3600
@@ -60,7 +61,8 @@ def _make_private(folder: Path) -> None:
 def _user_of(folder: Path) -> Place | None:
     """Return where the run folder was that last used this folder in RAM."""
     try:
-        inode, _, path = (folder / _OWNER).read_bytes().rpartition(b"\0")
+        path = (folder / _OWNER).read_bytes()
+        inode = (folder / _OWNER_INODE).read_text() if (folder / _OWNER_INODE).exists() else ""
     except OSError:
         return None
     return Place(os.fsdecode(path), int(inode) if inode else None) if path else None
@@ -158,7 +160,8 @@ class Memory:
             owner = cleanup.enter_context((self.path / _OWNER).open("w"))
             fcntl.flock(owner, fcntl.LOCK_SH)
             place = Place.of(self._run)
-            owner.write(f"{place.inode}\0{place.folder}")
+            (self.path / _OWNER_INODE).write_text(str(place.inode))
+            owner.write(place.folder)
             owner.flush()
             room = self._room()
         except OSError as error:
@@ -214,7 +217,7 @@ class Memory:
 
     def slots(self) -> set[str]:
         """Return the names of all slots in the folder, complete or not."""
-        return {file.stem for file in self._files("*") if file.name != _OWNER}
+        return {file.stem for file in self._files("*") if file.name not in (_OWNER, _OWNER_INODE)}
 
     def drop(self, slots: Collection[str]) -> None:
         """Delete these slots. Each manifest goes first, so that none is left without its shard."""

@@ -245,3 +245,9 @@ def test_ftgpt_checkpoints_lists_and_verifies(run, monkeypatch, capsys):
     shutil.rmtree(done.path / "checkpoints")
     assert [row[:4] for row in listing(done.path)[1]] == [["12", "-", "-", "missing:"]]
     assert listing(done.path / "logs") == (2, [])
+
+
+def test_a_folder_in_ram_names_its_run_as_earlier_releases_expect(run, every_step, ram):
+    hurt = run(*every_step, "launch.max_restarts=0", inject(("kill", 0, 3)), status=1).run
+    (file,) = ram.glob("*/run-dir.txt")
+    assert file.read_text() == str(hurt.path)
