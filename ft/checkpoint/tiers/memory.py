@@ -62,10 +62,10 @@ def _user_of(folder: Path) -> Place | None:
     """Return where the run folder was that last used this folder in RAM."""
     try:
         path = (folder / _OWNER).read_bytes()
-        inode = (folder / _OWNER_INODE).read_text() if (folder / _OWNER_INODE).exists() else ""
+        inode = (folder / _OWNER_INODE).read_bytes() if (folder / _OWNER_INODE).exists() else b""
     except OSError:
         return None
-    return Place(os.fsdecode(path), int(inode) if inode else None) if path else None
+    return Place(os.fsdecode(path), int(inode) if inode.isdigit() else None) if path else None
 
 
 class Slot:
