@@ -86,4 +86,4 @@ def test_at_a_real_vocabulary_it_takes_far_less_memory_and_keeps_the_promise(run
     assert fused[2]["val_loss"] == pytest.approx(plain[2]["val_loss"], rel=1e-4)
     assert fused[1]["peak_memory_mb"] < 0.6 * plain[1]["peak_memory_mb"]
     # The last row includes an evaluation. One fp32 copy of the logits would be 412 MB.
-    assert fused[2]["peak_memory_mb"] < fused[1]["peak_memory_mb"] + 100
+    assert fused[2]["peak_memory_mb"] < fused[1]["peak_memory_mb"] + 50

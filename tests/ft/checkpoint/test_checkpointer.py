@@ -219,7 +219,7 @@ def test_slots_that_are_deleted_under_a_live_run_are_made_again(tmp_path):
     assert on_ranks(1, lose_the_files_in_mid_run, tmp_path) == [4]
 
 
-def a_hundred_saves(group, folder):
+def two_hundred_saves(group, folder):
     group = dataclasses.replace(group, nodes=(0, 1))
     state = Stamped(group, 500, 1000)
     ram = folder / f"ram-{group.rank}"
@@ -227,9 +227,9 @@ def a_hundred_saves(group, folder):
     _, checkpoints = resume(group, folder, config, {"state": state})
     process = psutil.Process()
     usage = []
-    for step in range(1, 121):
+    for step in range(1, 221):
         make_step(group, state, checkpoints, step)
-        if step in (20, 120):
+        if step in (20, 220):
             files = [*ram.glob("*/*.safetensors"), *folder.glob("checkpoints/*/*.safetensors")]
             counts = [
                 process.num_fds(),
@@ -237,16 +237,16 @@ def a_hundred_saves(group, folder):
                 sum(f.stat().st_size for f in files),
             ]
             usage.append([process.memory_info().rss, *counts])
-    checkpoints.finish(120)
+    checkpoints.finish(220)
     return usage
 
 
-def test_memory_files_and_disk_stay_flat_over_100_saves(tmp_path):
-    for (rss_before, *before), (rss_after, *after) in on_ranks(2, a_hundred_saves, tmp_path):
+def test_memory_files_and_disk_stay_flat_over_200_saves(tmp_path):
+    for (rss_before, *before), (rss_after, *after) in on_ranks(2, two_hundred_saves, tmp_path):
         assert after == before
-        assert rss_after - rss_before < 4e6  # a leak of one shard in 25 would show
+        assert rss_after - rss_before < 4e6  # a leak of one shard in fifty would show
     for tier in "memory", "peer", "disk":
-        assert saves(ft.RunDir(tmp_path), tier) == list(range(1, 121))
+        assert saves(ft.RunDir(tmp_path), tier) == list(range(1, 221))
 
 
 class Killed(BaseException):
