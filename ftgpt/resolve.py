@@ -63,10 +63,9 @@ def for_train(point: Composed, begun: StoredRun | None) -> Request:
     notes = []
     if begun:
         kept = _settings_to_keep(config, point, begun, math.inf)
-        has_changes = keys.values(keys.replace(config, kept), Kind.DECISION) != keys.values(
-            begun.config(), Kind.DECISION
-        )
-        if has_changes and begun.history.may_follow_parent():  # as in `for_branch`
+        if begun.history.may_follow_parent() and _changes_a_decision(
+            config, kept, begun
+        ):  # as in `for_branch`
             kept = _settings_to_keep(config, point, begun, begun.saved_step)
         config = keys.replace(config, kept)
         notes = _notes_on(kept, begun)
@@ -151,6 +150,11 @@ def _settings_to_keep(config: Config, point: Composed, run: StoredRun, step: flo
     elif config.data.source != current.data.source:
         kept.pop("data.phases", None)  # such a launch is refused later, with the true cause
     return kept
+
+
+def _changes_a_decision(config: Config, kept: Settings, run: StoredRun) -> bool:
+    asked = keys.replace(config, kept)
+    return keys.values(asked, Kind.DECISION) != keys.values(run.config(), Kind.DECISION)
 
 
 def _notes_on(kept: Settings, run: StoredRun) -> list[str]:

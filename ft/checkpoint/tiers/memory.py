@@ -28,8 +28,9 @@ from ft.checkpoint.format.manifest import Damaged, SnapshotManifest
 from ft.records.place import Place, has_run
 from ft.records.run_dir import RunDir
 
-# This file holds the run folder's inode and path, and is locked while the run is using the slots.
-_OWNER = "run-dir.txt"  # only a path: jobs of other releases on this machine read it too
+# This file holds the run folder's path, and is locked while the run is using the slots. Jobs of
+# other releases on this machine read it too, so the folder's inode has a file of its own.
+_OWNER = "run-dir.txt"
 _OWNER_INODE = "run-inode.txt"
 _REPLICA = "replica"
 # A run folder that is not at its path may be unmounted or renamed, and come back.
