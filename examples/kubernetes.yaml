@@ -11,7 +11,8 @@ spec:
   completionMode: Indexed
   completions: 4 # these two and launch.nnodes go together
   parallelism: 4
-  backoffLimit: 24 # for all pods together
+  backoffLimitPerIndex: 6
+  maxFailedIndexes: 1 # with two, the rest are too few
   podReplacementPolicy: Failed # wait for the old pod, which has the GPUs while it saves
   podFailurePolicy:
     rules:
@@ -21,6 +22,8 @@ spec:
         onExitCodes: { containerName: train, operator: In, values: [75] }
       - action: FailJob # gave up, or bad input: another try would end the same way
         onExitCodes: { containerName: train, operator: In, values: [1, 2] }
+      - action: FailIndex # the script below has given up on this pod
+        onExitCodes: { containerName: train, operator: In, values: [3] }
   template:
     spec:
       restartPolicy: Never
@@ -28,11 +31,27 @@ spec:
       containers:
         - name: train
           image: ftgpt:0.1.0
+          # Status 75 never counts as a failure. So this script notes the last saved step at each
+          # launch, and gives up after three in a row that have saved no new one.
+          command:
+            - tini
+            - --
+            - bash
+            - -c
+            - |
+              step=$(grep -as '"event": "checkpoint".*"tier": "disk"' "$RUN_DIR/events.jsonl" |
+                  tail -n 1 | grep -o '"step": [0-9]*')
+              saved=.ftgpt-job-$JOB_UID-$JOB_COMPLETION_INDEX
+              echo "${step:-none}" >>"$saved"
+              if [ "$(uniq -c "$saved" | awk 'END { print $1 }')" -gt 3 ]; then
+                  echo "error: 3 launches in a row have saved no new step" >&2
+                  exit 3
+              fi
+              exec ftgpt train "run.dir=$RUN_DIR" "$@"
+            - launch
           args:
-            - train
             - experiment=gpt2
             - train.device=cuda # fail, and do not train on the CPU, if torch cannot use the GPUs
-            - run.dir=/work/runs/gpt2
             - data.cache_dir=/work/cache
             - launch.nnodes=3:4
             - launch.addr=$(POD_IP)
@@ -40,6 +59,10 @@ spec:
             - launch.last_call=60 # pods start further apart than the default allows
             - launch.grace=100
           env:
+            - { name: RUN_DIR, value: /work/runs/gpt2 }
+            - name: JOB_UID
+              valueFrom:
+                fieldRef: { fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']" }
             - { name: HF_HOME, value: /work/huggingface }
             - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }

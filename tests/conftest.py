@@ -5,6 +5,7 @@ import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from support import ENDLESS, SMALL, TRAIN, call_train, write_text
 import data
 import ft
 from ft import harness
+from ft.launcher import agent
 from ft.launcher.local import fork_server
 from ftgpt import cli
 
@@ -28,8 +30,8 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 torch.set_num_threads(1)
 # One fork server serves all tests, so it imports what any test's workers need.
-fork_server.preload(["train", "pytest", "hypothesis", "support", "s3fs"])
-fork_server.preload = lambda modules: None
+fork_server.preload(["train", "pytest", "hypothesis", "support", "s3fs", "gpt.wrapped.model"])
+fork_server.preload = fork_server.replace_to_import = lambda modules: None
 fork_server.fork_now = lambda: None  # a copy of pytest would keep one test's patches for the rest
 # Hydra composes each config twice, the first time only to read `hydra.mode`.
 get_mode = Hydra.get_mode
@@ -43,6 +45,17 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def only_job_tests_start_ranks(request):
+    """Fails a test that starts ranks without the mark that keeps it out of `make test-fast`."""
+    if request.node.get_closest_marker("job"):
+        yield
+        return
+    with mock.patch.object(agent, "LocalWorkers", wraps=agent.LocalWorkers) as workers:
+        yield
+    assert not workers.called, "this test starts ranks, so it needs @pytest.mark.job"
 
 
 @pytest.fixture(scope="session")
@@ -159,6 +172,7 @@ def run_loop(tmp_path, capsys):
             "watchdog": ft.WatchdogConfig(timeout=500),
             "checkpoint": ft.CheckpointConfig(3, 1, memory_dir=str(tmp_path / "ram")),
             "wandb": ft.WandbConfig(mode="disabled"),
+            "audit": ft.AuditConfig(rehearse=False),
         }
         found = ft.run(train, tmp_path / name, **(defaults | options))
         output = "".join(capsys.readouterr())

@@ -51,16 +51,32 @@ SMALL = [
     # So that an injected hang can hold a job still. test_hangs.py has the default.
     "watchdog.timeout=500",
     "wandb.mode=disabled",
+    "audit.rehearse=false",  # it would build each model twice. test_repeats.py has the default.
 ]
 # For a run that a test ends. The rate is constant, so that its length does not enter the bits.
 ENDLESS = ["train.steps=1000000", "optim.min_lr_ratio=1"]
 LLAMA = ["model=llama", "model.n_embd=20", "model.n_kv_head=1"]
+# Tiny types of `transformers`, with their keys under model.config.
+_GROUPED = {"intermediate_size": 24, "num_key_value_heads": 1}
+_WINDOW = {"sliding_window": 5}
+FAMILIES = {
+    "qwen2": _GROUPED | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": _GROUPED | {"head_dim": 6, "tie_word_embeddings": True},
+    "mistral": _GROUPED | _WINDOW,
+    "olmo2": _GROUPED,
+    "gemma3_text": _GROUPED
+    | _WINDOW
+    | {"head_dim": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_neox": {"intermediate_size": 24, "rope_parameters": {"partial_rotary_factor": 0.5}},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+}
 # A save in the background may be skipped or cut short. These are for a test that must know exactly
 # which steps were saved.
 BLOCKING = "checkpoint.blocking=true"
 DISK_ONLY = [BLOCKING, "checkpoint.memory_every=0"]
 UNITS = "parallel.min_unit_mb=0"  # FSDP gathers each block by itself, as in a large model
 THREE = "launch.nproc=3"  # on two cores, this takes over twice as long as two ranks
+UNCHECKED = "audit.every=0"  # a restart then takes the newest checkpoint, and repeats no more
 NO_REWIND = "spike.enabled=false"  # or storage keeps older checkpoints, for a rollback
 
 
@@ -109,14 +125,14 @@ def field(run, event, name="step"):
 
 
 def assert_resumed_from_ram(run, *fault_steps):
-    """Check that the fault in each of these steps was followed by a restore from a fresh snapshot.
+    """Check that the fault in each of these steps was followed by a restore from a recent snapshot.
 
-    The snapshot of the step before may still have been in progress, so the one before it is also
-    right. By the phase `update` it is complete.
+    It leaves one or two steps to repeat, or more if a save to storage held one of the three slots.
     """
     assert field(run, "restore", "source") == ["memory"] * len(fault_steps)
     for restored, fault_step in zip(field(run, "restore"), fault_steps, strict=True):
-        assert restored in (fault_step - 2, fault_step - 1)
+        assert restored in (fault_step - 3, fault_step - 2, fault_step - 1) or restored % 3 == 0
+        assert restored < fault_step
 
 
 def resume(group, folder, config, parts, faults=()):

@@ -1,27 +1,23 @@
 """Every kind of fault in a chaos trial: what it needs from the job, and how to inject it.
 
 `KINDS`, at the end, lists them. Each injecting function is called while the ranks wait at the step
-gate, and returns only after its fault has fired. Some of them are in `launcher_faults`.
+gate, and returns only after its fault has fired. Some of them are in `file_faults` and
+`launcher_faults`.
 """
 
 import itertools
-import json
 import random
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-
-import psutil
 
 from ft.base.errors import Exit
 from ft.base.faults import BAD_BATCHES, Fault
-from ft.chaos import launcher_faults
+from ft.chaos import file_faults, launcher_faults
 from ft.chaos.local_cluster import LocalCluster
 from ft.chaos.outcome import FiredFault
 from ft.chaos.settings import Need
-from ft.checkpoint.tiers.storage import Storage
 from ft.guard import straggler
 from ft.records import jsonl
 
@@ -73,18 +69,17 @@ def corrupt_rank(kind: str, cluster: LocalCluster, rng: random.Random) -> FiredF
 
 
 def miscalculate(cluster: LocalCluster, rng: random.Random) -> FiredFault:
-    """Make a rank's gradients wrong in their lowest bits, and train until the next audit."""
-    step = cluster.next_step()
-    fault = Fault("sdc", step, cluster.random_rank(rng))
-    fired = _fire_in_ranks(cluster, fault, expected_failures=0)
+    """Make a rank's gradients wrong in their lowest bits, until its process ends."""
+    fault = Fault("sdc", cluster.next_step(), cluster.random_rank(rng))
+    return _fire_in_ranks(cluster, fault, expected_failures=0)
 
+
+def train_until_audited(cluster: LocalCluster, fired: FiredFault) -> None:
     def was_audited() -> bool:
         audits = cluster.recent_events("corruption", "audit")
         return any(row["time"] >= fired.fired_at for row in audits)
 
-    # Another fault must not come first. Its restart would end this one, and hide it from the audit.
     cluster.run_until(was_audited)
-    return fired
 
 
 def kill_in_restore(cluster: LocalCluster, rng: random.Random) -> FiredFault:
@@ -212,95 +207,6 @@ def kill_job(cluster: LocalCluster, rng: random.Random) -> FiredFault:
     return fired
 
 
-# Faults of files
-
-
-def _run_until_saved(cluster: LocalCluster, tier: str, times: int = 1) -> int:
-    """Train until the job has saved to `tier` this many times. Return the last saved step."""
-    cluster.run_until(lambda: len(cluster.recent_events("checkpoint", tier=tier)) >= times)
-    return cluster.recent_events("checkpoint", tier=tier)[-1]["step"]
-
-
-def _was_reported(cluster: LocalCluster, text: str) -> bool:
-    """Return whether a warning or a failure has mentioned `text` since this fault began."""
-    rows = cluster.recent_events("warning", "failure")
-    return any(text in (row.get("message") or row["cause"]) for row in rows)
-
-
-def _newest_snapshot_manifest(cluster: LocalCluster, tier: str, rank: int) -> Path:
-    """Return the manifest of the newest copy of a rank's shard in the `memory` or `peer` tier."""
-    pattern = "*/own-*.json" if tier == "memory" else "*/replica-*.json"
-    paths = {}
-    for node in cluster.live:
-        for path in cluster.ram(node).glob(pattern):
-            manifest = json.loads(path.read_text())
-            if manifest["rank"] == rank:
-                paths[manifest["generation"], manifest["step"]] = path
-    return paths[max(paths)]
-
-
-def _damage(path: Path, rng: random.Random) -> None:
-    """Cut the file short, or flip one of its bits."""
-    content = bytearray(path.read_bytes())
-    if rng.random() < 0.5:
-        del content[rng.randrange(len(content)) :]
-    else:
-        content[rng.randrange(len(content))] ^= 0x80
-    path.write_bytes(content)
-
-
-def break_file(tier: str, cluster: LocalCluster, rng: random.Random, *, delete: bool) -> FiredFault:
-    """Damage or delete the newest saved file of a tier, and kill a rank to force a restore.
-
-    The faster tiers are emptied, so that the restore must try the broken file. The job must then
-    report that file by name.
-    """
-    rank = cluster.random_rank(rng)
-    node = cluster.node_of(rank)
-    # An intact checkpoint must remain in storage. Without one, the job is right to give up.
-    step = _run_until_saved(cluster, "disk", times=2 if tier == "disk" else 1)
-    if tier == "disk":
-        storage = Storage.last_used_by(cluster.run)
-        shard_name = storage.manifest(step).files[rank].name
-        path = Path(storage.where(step, rng.choice([shard_name, "manifest.json"])))
-        cluster.erase_ram(*cluster.live)
-    else:
-        _run_until_saved(cluster, tier)
-        path = _newest_snapshot_manifest(cluster, tier, rank)
-        # Never delete a snapshot's manifest: the snapshot would look unfinished, not damaged.
-        if delete or rng.random() < 0.7:
-            path = path.with_suffix(".safetensors")
-        if tier == "peer":
-            for own_file in cluster.ram(node).glob("*/own-*"):
-                own_file.unlink()
-
-    if delete:
-        path.unlink()
-    else:
-        _damage(path, rng)
-    fired = FiredFault("the manifest" if path.name == "manifest.json" else f"rank {rank}'s file")
-    cluster.kill_worker(rank)
-    cluster.wait_until_held()
-    cluster.run_until(lambda: _was_reported(cluster, str(path)))
-    return fired
-
-
-def fill_disk(cluster: LocalCluster, rng: random.Random) -> FiredFault:
-    """Limit the size of a rank's files, so that its next save fails midway, as on a full disk."""
-    rank = cluster.random_rank(rng)
-    step = _run_until_saved(cluster, "disk")
-    shard_size = Storage.last_used_by(cluster.run).manifest(step).files[rank].size
-    worker = cluster.live[cluster.node_of(rank)].worker(rank)
-    soft_limit, hard_limit = worker.rlimit(psutil.RLIMIT_FSIZE)
-    fired = FiredFault(f"rank {rank}")
-    worker.rlimit(psutil.RLIMIT_FSIZE, (shard_size - 1, hard_limit))
-    cluster.run_until(lambda: _was_reported(cluster, "File too large"))
-    # If a log is larger than the shard, the rank could not write to it, and has been restarted.
-    if worker.is_running():
-        worker.rlimit(psutil.RLIMIT_FSIZE, (soft_limit, hard_limit))
-    return fired
-
-
 # Overlapping faults
 
 
@@ -347,9 +253,10 @@ class Kind:
 
 
 def _broken_file_kinds(tier: str, needs: Need, saves: int) -> dict[str, Kind]:
+    break_file = partial(file_faults.break_file, tier)
     return {
-        f"damaged-{tier}": Kind(partial(break_file, tier, delete=False), needs, saves=saves),
-        f"missing-{tier}": Kind(partial(break_file, tier, delete=True), needs, saves=saves),
+        f"damaged-{tier}": Kind(partial(break_file, delete=False), needs, saves=saves),
+        f"missing-{tier}": Kind(partial(break_file, delete=True), needs, saves=saves),
     }
 
 
@@ -359,7 +266,7 @@ KINDS = {
     "kill-backward": Kind(partial(fail_rank, "kill", "backward")),
     "kill-update": Kind(partial(fail_rank, "kill", "update")),
     "kill-snapshot": Kind(partial(fail_rank, "kill", "snapshot"), Need.RAM, saves=1),
-    "kill-send": Kind(partial(fail_rank, "kill", "send"), Need.RAM | Need.TWO_NODES, saves=1),
+    "kill-send": Kind(partial(fail_rank, "kill", "send"), Need.RAM | Need.PEERS, saves=1),
     "kill-flush": Kind(partial(fail_rank, "kill", ("save", "commit")), Need.DISK, steps=3, saves=1),
     "kill-restore": Kind(kill_in_restore),
     "kill-rollback": Kind(
@@ -376,16 +283,16 @@ KINDS = {
         kill_launcher, Need.LOSABLE_NODE | Need.LAUNCHER_PROCESS, steps=0, node_change=-1
     ),
     "lose-node": Kind(lose_node, Need.LOSABLE_NODE, steps=0, node_change=-1),
-    "join-node": Kind(join_node, Need.ROOM_FOR_NODE, steps=1, node_change=1),
+    "join-node": Kind(join_node, Need.ROOM_FOR_NODE, steps=2, node_change=1),
     "preempt-node": Kind(
-        preempt_node, Need.TWO_NODES | Need.ELASTIC | Need.LAUNCHER_PROCESS, steps=1, node_change=-1
+        preempt_node, Need.TWO_NODES | Need.ELASTIC | Need.LAUNCHER_PROCESS, steps=2, node_change=-1
     ),
     "preempt-job": Kind(preempt_job, Need.LAUNCHER_PROCESS, steps=4),
     "kill-job": Kind(kill_job),
-    **_broken_file_kinds("memory", Need.RAM | Need.DISK, saves=1),
-    **_broken_file_kinds("peer", Need.RAM | Need.DISK | Need.TWO_NODES, saves=1),
+    **_broken_file_kinds("memory", Need.RAM | Need.DISK, saves=2),
+    **_broken_file_kinds("peer", Need.RAM | Need.DISK | Need.PEERS, saves=2),
     **_broken_file_kinds("disk", Need.DISK | Need.OLDER_CHECKPOINT, saves=2),
-    "full-disk": Kind(fill_disk, Need.DISK, saves=2),
+    "full-disk": Kind(file_faults.fill_disk, Need.DISK, saves=2),
     "two-ranks": Kind(fail_two_ranks, Need.TWO_RANKS),
     "two-nodes": Kind(fail_two_nodes, Need.TWO_NODES, steps=0, node_change=-1),
     "sdc": Kind(miscalculate, Need.AUDITS),
@@ -410,3 +317,10 @@ KINDS = {
         partial(strike_in_recovery, launcher_faults.interrupt_folder, ["failure"]), steps=1
     ),
 }
+
+# These may come while an `sdc` is at work, before any audit has seen it. Each ends its process.
+AFTER_SDC = (
+    *("kill-forward", "kill-backward", "kill-update", "kill-snapshot", "kill-send", "kill-flush"),
+    *("kill-restore", "exception", "sleeping-rank", "two-ranks", "kill-launcher", "lose-node"),
+    *("join-node", "preempt-node", "preempt-job", "kill-job", "overlap-job", "overlap-preempt"),
+)

@@ -123,6 +123,7 @@ class LocalCluster:
                 "launch.nnodes": f"{settings.min_nodes}:{settings.max_nodes}",
                 "launch.nproc": settings.nproc,
                 "launch.node": node,
+                "parallel.replicas": settings.replicas,
                 "checkpoint.every": settings.disk_every,
                 "checkpoint.memory_every": settings.memory_every,
                 "checkpoint.memory_dir": str(self.ram(node)),

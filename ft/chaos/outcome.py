@@ -7,7 +7,10 @@ from typing import Self
 from ft.chaos.local_cluster import LocalCluster
 
 # Any of these events shows that the job has noticed a fault.
-_NOTICES = ("failure", "hang", "straggler", "spike", "corruption", "leaving", "waiting", "warning")
+_NOTICES = (
+    *("failure", "hang", "straggler", "spike", "corruption", "mismatch"),
+    *("leaving", "waiting", "warning"),
+)
 _ROW = "{:>3}  {:16}{:27}{:>5}{:>9}{:>11}  {:8}{:>8}"
 TABLE_HEADER = _ROW.format("", "fault", "where", "step", "noticed", "recovered", "from", "repeated")
 

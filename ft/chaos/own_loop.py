@@ -33,7 +33,7 @@ from ft.chaos.settings import (
     nodes_that_fit,
 )
 from ft.entry import config_checks
-from ft.entry.entry import OVERRIDES
+from ft.entry.own_loop import OVERRIDES
 from ft.records.run_dir import RunDir
 
 RUN_PLACEHOLDER = "{run}"

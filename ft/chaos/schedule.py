@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ft.base.errors import InputError
-from ft.chaos.faults import KINDS
+from ft.chaos.faults import AFTER_SDC, KINDS
 from ft.chaos.settings import Need, TrialSettings
 from ft.guard import detector
 
@@ -15,6 +15,7 @@ WARM_UP_STEPS = 3
 RECOVERY_STEPS = 2  # steps after each fault, which show that the job has recovered
 # The spike detector notices bad data only after it has learned the usual loss.
 _FIRST_STEP_FOR_BAD_DATA = detector.WARM_UP + 10
+_SHARE_OF_MIXED_SDC = 0.75
 
 
 class DoesNotFit(InputError):
@@ -26,6 +27,7 @@ class ScheduledFault:
     kind: str
     step: int  # the injection begins while the ranks wait before this step
     seed: int  # for the fault's own choices, such as its rank, its phase or the byte to damage
+    meets_next: bool = False  # an `sdc` that is still at work when the next fault comes
 
     @property
     def needs_bad_data(self) -> bool:
@@ -81,10 +83,11 @@ def draw(
     # The faults are packed at the start of the run. Spread them over its whole length.
     spare_steps = steps - builder.next_free_step
     delays = sorted(rng.randint(0, spare_steps) for _ in builder.faults)
-    faults = [
-        replace(fault, step=fault.step + delay)
-        for fault, delay in zip(builder.faults, delays, strict=True)
-    ]
+    faults = []
+    for index, fault in enumerate(builder.faults):
+        if fault.meets_next:
+            delays[index] = delays[index + 1]
+        faults.append(replace(fault, step=fault.step + delays[index]))
     return Schedule(faults, steps)
 
 
@@ -120,13 +123,27 @@ class _ScheduleBuilder:
 
     def add_fault(self) -> None:
         kind = self._choose_kind()
+        self._place(kind, self._start_step(kind))
+        if kind == "sdc" and len(self.faults) < self._count:
+            self._mix_with_next()
+
+    def _place(self, kind: str, step: int) -> None:
         if kind in self._queue:
             self._queue.remove(kind)
-        fault = ScheduledFault(kind, self._start_step(kind), self._rng.getrandbits(32))
-        self.faults.append(fault)
-        self.next_free_step = fault.step + steps_needed(kind, self._settings)
+        self.faults.append(ScheduledFault(kind, step, self._rng.getrandbits(32)))
+        self.next_free_step = max(self.next_free_step, step + steps_needed(kind, self._settings))
         # The trial replaces a lost node if the job would have too few.
         self._nodes = max(self._nodes + KINDS[kind].node_change, self._settings.min_nodes)
+
+    def _mix_with_next(self) -> None:
+        """Mostly, let a kill or a stop follow an `sdc`, at any step up to the next audit."""
+        kinds = [kind for kind in self._kinds if kind in AFTER_SDC and self._fits(kind)]
+        # If the batch follows the ranks, a restart may change the steps, and none can be compared.
+        if kinds and self._settings.fixed_batch and self._rng.random() < _SHARE_OF_MIXED_SDC:
+            sdc = self.faults[-1] = replace(self.faults[-1], meets_next=True)
+            before_audit = -sdc.step % self._settings.audit_every
+            delay = self._rng.randint(1, max(before_audit, 1))
+            self._place(self._rng.choice(kinds), sdc.step + delay)
 
     def _choose_kind(self) -> str:
         if not any(self._fits(kind) for kind in self._queue):

@@ -29,6 +29,7 @@ class Need(Flag):
     ELASTIC = auto()  # the number of nodes may change
     TWO_RANKS = auto()
     TWO_NODES = auto()
+    PEERS = auto()  # the nodes send one another their shards
     ROOM_FOR_NODE = auto()
     LOSABLE_NODE = auto()  # the trial can go on after a node is lost
 
@@ -49,6 +50,7 @@ _NEEDS_IN_WORDS = {
     Need.ELASTIC: "a number of nodes that may change",
     Need.TWO_RANKS: "two ranks",
     Need.TWO_NODES: "two nodes",
+    Need.PEERS: "two nodes, and parallel.replicas=1",
     Need.ROOM_FOR_NODE: "a number of nodes that may change",
     Need.LOSABLE_NODE: "a node to spare",
 }
@@ -68,6 +70,7 @@ class TrialSettings:
         spike_guard: Whether the job detects loss spikes and rolls back.
         audit_every: Steps between audits; 0 for none.
         fixed_batch: Whether a step has the same batch on any number of ranks.
+        replicas: The value of `parallel.replicas`.
         own_loop: Whether the job is a user's loop, whose data and model the trial does not know.
         wrapped: Whether the command is a wrapper, such as a shell script, around the launcher.
         first_step: The step that the job has at the start. It is above 0 for a branch.
@@ -87,6 +90,7 @@ class TrialSettings:
     spike_guard: bool
     audit_every: int = 0
     fixed_batch: bool = True
+    replicas: int | str = 1
     own_loop: bool = False
     wrapped: bool = False
     first_step: int = 0
@@ -113,6 +117,7 @@ class TrialSettings:
             keep=checkpoint["keep"],
             spike_guard=config["spike"]["enabled"],
             audit_every=config["audit"]["every"],
+            replicas=config["parallel"]["replicas"],
             device=config["train"]["device"],
             memory_dir=checkpoint["memory_dir"],
             stuck_after_s=longest_timeout + _STUCK_MARGIN_S,
@@ -141,6 +146,7 @@ class TrialSettings:
             Need.ELASTIC: self.min_nodes < self.max_nodes,
             Need.TWO_RANKS: nodes * self.nproc > 1,
             Need.TWO_NODES: nodes > 1,
+            Need.PEERS: nodes > 1 and self.replicas == 1,
             Need.ROOM_FOR_NODE: nodes < self.max_nodes,
             # If the job can have only one node, the trial starts a replacement for it.
             Need.LOSABLE_NODE: nodes > 1 or self.max_nodes == 1,

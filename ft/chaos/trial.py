@@ -15,7 +15,7 @@ from typing import Any
 from ft import harness
 from ft.base import credentials
 from ft.base.errors import Exit, Fatal, InputError
-from ft.chaos.faults import KINDS
+from ft.chaos.faults import KINDS, train_until_audited
 from ft.chaos.local_cluster import LocalCluster, StartLauncher
 from ft.chaos.outcome import TABLE_HEADER, Outcome
 from ft.chaos.schedule import WARM_UP_STEPS, Schedule, ScheduledFault
@@ -30,6 +30,8 @@ ISOLATION = {
     "checkpoint.dir": None,
     "launch.endpoint": None,
     "launch.time_limit": None,
+    "launch.on_event": None,
+    "launch.health_check": None,
     "launch.addr": "127.0.0.1",
     "launch.last_call": 1,
     "launch.max_node_failures": 1_000_000,
@@ -104,6 +106,9 @@ class Trial:
             against = "its replay"
         size = f"{len(self.schedule.faults)} faults in {self.schedule.steps} steps"
         print(f"{self.folder}: {size}, against {against}")
+        if self.settings.replicas != 1:
+            nproc, replicas = self.settings.nproc, self.settings.replicas
+            print(f"The layout is HSDP: launch.nproc={nproc} parallel.replicas={replicas}")
         for note in self.notes:
             print(note)
         print(TABLE_HEADER, flush=True)
@@ -124,6 +129,8 @@ class Trial:
 
     def _make_reference(self) -> None:
         overrides = reference_overrides(self.settings.min_ranks)
+        if self.settings.replicas == "per_node":  # this run has all those ranks on one node
+            overrides["parallel.replicas"] = self.settings.min_nodes
         with self.start_launcher(self.reference, overrides, {}) as job:
             status = job.wait()
             if status != Exit.FINISHED:
@@ -233,9 +240,12 @@ def _inject(cluster: LocalCluster, fault: ScheduledFault) -> Outcome:
     try:
         cluster.run_to(fault.step - 1)
         fired = KINDS[fault.kind].inject(cluster, random.Random(fault.seed))
-        cluster.grow_to(cluster.settings.min_nodes)
-        cluster.wait_until_held()
-        cluster.run_to(cluster.next_step())
+        if not fault.meets_next:
+            if fault.kind == "sdc":
+                train_until_audited(cluster, fired)
+            cluster.grow_to(cluster.settings.min_nodes)
+            cluster.wait_until_held()
+            cluster.run_to(cluster.next_step())
     except Fatal as error:
         raise Fatal(f"{fault.kind} at step {fault.step}: {error}") from error
     return Outcome.measure(cluster, fault.kind, fired)

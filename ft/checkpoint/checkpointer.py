@@ -3,7 +3,8 @@
 Each tier has one background thread on each rank. After an optimizer update, they do this:
 
     memory    copies this rank's shard into a *slot*, a buffer in RAM. This is called staging.
-    peer      waits for the staging, and sends the slot's bytes to the next node.
+    peer      waits for the staging, and sends the slot's bytes to the next node. Under HSDP it is
+              off if every shard is on several nodes anyway.
     disk      waits for the staging, and writes the slot's bytes to storage.
 
 Meanwhile the next forward and backward pass run. They only read the sharded tensors, so training
@@ -32,6 +33,7 @@ from ft.base.errors import Exit, Fatal, Stopped
 from ft.base.faults import FaultHook, never_saving
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.digest import digest_together
+from ft.checkpoint.format.manifest import SnapshotManifest
 from ft.checkpoint.format.state import Parts
 from ft.checkpoint.interval import AutoInterval
 from ft.checkpoint.restore import Checkpoint
@@ -39,7 +41,8 @@ from ft.checkpoint.slots import SlotPool
 from ft.checkpoint.staging import Snapshot, Stager
 from ft.checkpoint.storage_writer import StorageWriter
 from ft.checkpoint.tier import Outcome, Tier, flatten_votes, unflatten_votes
-from ft.checkpoint.tiers.peer import Peers
+from ft.checkpoint.tiers.memory import Slot
+from ft.checkpoint.tiers.peer import Peers, are_needed
 from ft.checkpoint.waiting import lead_slowly, wait_for_all
 from ft.parallel import cpu
 from ft.parallel.group import Group
@@ -81,7 +84,9 @@ class Checkpointer:
         trusted_step: Callable[[], int | None],
     ) -> None:
         self._config = config
+        self._parts = parts
         self._resumed = resumed
+        self._generation = generation
         self._group = group
         self._faults = faults
         self._run = generation.run
@@ -91,31 +96,15 @@ class Checkpointer:
 
         self._has_idle_core = cpu.has_idle_core_for_each(group.ranks_on_node)
 
-        self._stager = Stager(parts, generation, group, faults)
-        self._cleanup.callback(self._stager.close)
-
-        # A node needs RAM for the shards of its own ranks and for those that it receives.
-        shard_sizes = group.gather(self._stager.shard_size)
-        self._slots = SlotPool(config, self._run, group, shard_sizes, resumed, self._cleanup)
-        self._peers: Peers | None = None
-        if self._slots.in_shared_memory and len(set(group.nodes)) > 1:
-            self._peers = Peers(group, self._slots.memory, shard_sizes)
-            self._cleanup.callback(self._peers.close)
-
-        self._memory = Tier("memory", config.memory_every if self._slots.in_shared_memory else 0)
-        self._peer = Tier("peer", config.memory_every if self._peers else 0)
+        self._memory = Tier("memory", config.memory_every)
+        self._peer = Tier("peer", config.memory_every)
         self._disk = Tier("disk", config.every)
         self._tiers = (self._memory, self._peer, self._disk)
         self._writer = StorageWriter(
-            config,
-            self._disk,
-            self._stager.tensors,
-            resumed.damaged,
-            trusted_step,
-            generation,
-            group,
-            faults,
+            config, self._disk, resumed.damaged, trusted_step, generation, group, faults
         )
+        self._buffers = self._cleanup.enter_context(contextlib.ExitStack())
+        self._lay_out(resumed.slots)
 
         faults.is_saving = self._is_saving
         # The injector outlives us. Through our method, it would keep the whole model in memory.
@@ -128,11 +117,36 @@ class Checkpointer:
             if tier.every == "auto" and group.rank == 0:
                 tier.auto_interval = AutoInterval(tier.name, config.mtbf, self._run, events)
 
-        self._prepare_next_slot()
-
         # We may have resumed from RAM, after a kill that came while this milestone was written.
         if resumed.step and self._is_milestone(resumed.step):
             self._store_milestone(resumed.step)
+
+    def _lay_out(self, inherited_slots: set[str]) -> None:
+        """Make the slots, which fit the tensors that the parts have now."""
+        config, group = self._config, self._group
+        self._stager = Stager(self._parts, self._generation, group, self._faults)
+        self._buffers.callback(self._stager.close)
+
+        # A node needs RAM for the shards of its own ranks and for those that it receives.
+        sizes = group.gather(self._stager.shard_size)
+        self._slots = SlotPool(config, self._run, group, sizes, inherited_slots, self._buffers)
+        self._peers: Peers | None = None
+        if self._slots.in_shared_memory and are_needed(group):
+            self._peers = Peers(group, self._slots.memory, sizes)
+            self._buffers.callback(self._peers.close)
+
+        self._memory.every = config.memory_every if self._slots.in_shared_memory else 0
+        self._peer.every = config.memory_every if self._peers else 0
+        self._memory.last_complete = self._peer.last_complete = None
+        self._prepare_next_slot()
+
+    def lay_out_again(self) -> None:
+        """Make new slots, because the parts have gained or lost tensors. All ranks call this."""
+        self._wait_for_saves()
+        self._memory.thread.submit(lambda: None).result()  # it may be preparing a slot
+        inherited_slots = self._newest_slots()
+        self._buffers.close()
+        self._lay_out(inherited_slots)
 
     # At each step
 
@@ -209,13 +223,38 @@ class Checkpointer:
         if problem:
             raise self._save_error(step, problem)
 
+    def hold(self, step: int) -> Checkpoint:
+        """Return a snapshot of the present state, that after `step`, for a rehearsal to restore.
+
+        It needs no tier, and stays in this process. Start no save after this, or it may be lost.
+        """
+        group = self._group
+        self._wait_for_saves()
+        snapshot = self._memory.last_complete
+        if not snapshot or snapshot.step != step:
+            slot = self._take_slot()
+            assert slot, "with no save in progress, a slot is always free"
+            snapshot, copy_to_slot = self._stager.stage(step, slot)
+            with heartbeat.during("save"):
+                self._memory.thread.submit(copy_to_slot).result()
+        assert snapshot.manifest and snapshot.content
+        return Checkpoint(
+            # As in any restore, all ranks get the values that rank 0 has saved.
+            manifest=SnapshotManifest.from_json(group.broadcast(snapshot.manifest.to_json())),
+            source="memory",
+            holders=[list(range(first, group.size, group.shards)) for first in range(group.shards)],
+            held={group.shard: snapshot.content},
+            slots=self._newest_slots() | set(group.gather(snapshot.slot.name)),
+            damaged=self._resumed.damaged,
+        )
+
     def finish(self, step: int) -> None:
         """Store `step` as `store` does. Then close, and delete the snapshots in RAM."""
         heartbeat.enter("save")
         self.store(step)
         self._close(free_ram=True)
 
-    def halt(self, step: int, leaving: bool) -> Exit:
+    def halt(self, step: int, leaving: bool, reason: str | None = None) -> Exit:
         """Stop before the run's end: save `step` where the next group of ranks can find it.
 
         If every node stays, as when the group only forms again to let a new node in, a snapshot
@@ -224,6 +263,7 @@ class Checkpointer:
         Args:
             step: The last step that was made.
             leaving: Whether this rank's node is shutting down, and takes its RAM with it.
+            reason: Why it does, if this rank knows.
 
         Returns:
             The exit status for this rank: `STOPPED` if a node leaves and the step is in storage,
@@ -231,6 +271,7 @@ class Checkpointer:
         """
         heartbeat.enter("save")
         leaving_nodes = self._gather_leaving_nodes(leaving)
+        reasons = [each for each in self._group.gather(reason) if each]
         all_are_leaving = len(leaving_nodes) == len(set(self._group.nodes))
 
         self._wait_for_saves()
@@ -249,7 +290,8 @@ class Checkpointer:
         stopped = bool(leaving_nodes) and not problem
         if self._group.rank == 0:
             event = "stop" if stopped else "regroup"
-            self._run.log_event(event, step=step, nodes=list(leaving_nodes.values()))
+            why = {"reason": reasons[0]} if reasons else {}
+            self._run.log_event(event, step=step, nodes=list(leaving_nodes.values()), **why)
         our_node = self._group.nodes[self._group.rank]
         self._close(free_ram=stopped and our_node in leaving_nodes)
         return Exit.STOPPED if stopped else Exit.REGROUP
@@ -291,10 +333,21 @@ class Checkpointer:
         reports = self._group.gather(ours if leaving else None)
         return dict(report for report in reports if report)
 
+    def _newest_in_ram(self) -> Snapshot | None:
+        """Return our newest snapshot that all ranks have, with any peers' copies of it."""
+        return (self._peer if self._peers else self._memory).last_complete
+
+    def _newest_slots(self) -> set[str]:
+        """Return the names of that snapshot's slots on all nodes, or else the inherited ones."""
+        names = list(self._slots.inherited)
+        if snapshot := self._newest_in_ram():
+            copies = self._peers.newest_copies() if self._peers else []
+            names = [slot.name for slot in (snapshot.slot, *copies)]
+        return {name for of_one_rank in self._group.gather(names) for name in of_one_rank}
+
     def _is_complete_in_ram(self, step: int) -> bool:
-        """Return whether every rank has `step` in RAM, and on its peer too if there are peers."""
-        tier = self._peer if self._peers else self._memory
-        we_have_it = tier.last_complete is not None and tier.last_complete.step == step
+        snapshot = self._newest_in_ram()
+        we_have_it = snapshot is not None and snapshot.step == step
         # The answer decides whether to write to storage, which all ranks must do together.
         return all(self._group.gather(we_have_it))
 
@@ -348,10 +401,11 @@ class Checkpointer:
         Which slots are in use depends only on the combined votes, so all ranks get one answer.
         """
         began = time.monotonic()
-        in_use = {slot for tier in self._tiers for slot in tier.slots_in_use()}
-        slot = self._slots.first_free(in_use)
+        slot = self._take_slot()
         if slot is None:
             return False
+        if self._newest_in_ram():
+            self._slots.drop_inherited()  # as late as we can: its room is needed for the next slot
         snapshot, copy_to_slot = self._stager.stage(step, slot)
         heartbeat.current.copying = True
         staging = self._memory.start(snapshot, copy_to_slot)
@@ -362,6 +416,9 @@ class Checkpointer:
         self._prepare_next_slot()
         self._snapshot_stall_s = time.monotonic() - began
         return True
+
+    def _take_slot(self) -> Slot | None:
+        return self._slots.take({slot for tier in self._tiers for slot in tier.slots_in_use()})
 
     def _prepare_next_slot(self) -> None:
         """Allocate and pin one more slot in the background, so that no snapshot waits for that.
@@ -425,9 +482,6 @@ class Checkpointer:
         tier.last_complete = snapshot
         if self._peers and tier is self._peer:
             self._peers.rotate()
-        # With peers, the snapshot that we resumed from is needed until a new one has its replicas.
-        if tier is self._peer or not self._peers:
-            self._slots.drop_resumed_snapshot()
         if self._group.rank == 0:
             self._run.log_event("checkpoint", step=snapshot.step, tier=tier.name, **costs)
 

@@ -5,6 +5,7 @@ tensors: each rank reads and verifies a shard, and sends each tensor's rows to t
 that tensor.
 """
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import Damaged, Manifest
+from ft.checkpoint.reshard import Holders
 from ft.checkpoint.restore import open_stored
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import lead_slowly
@@ -29,7 +31,8 @@ def digest_together(storage: Storage, step: int, group: Group) -> str:
     """Return what `storage.digest(step)` would. Every rank must call this."""
     manifest = Manifest.from_json(lead_slowly(group, lambda: storage.manifest(step).to_json()))
     problems: list[str] = []
-    found = open_stored(manifest, storage, group, problems)
+    # As one replica, so that each shard is read only once.
+    found = open_stored(manifest, storage, dataclasses.replace(group, replicas=1), problems)
     if not found:
         raise Damaged("; ".join(problems))
     held = {shard: shards.views(content) for shard, content in found.held.items()}
@@ -65,7 +68,7 @@ def _send_rows(names: Sequence[str], held: _Rows, group: Group) -> list[dist.Wor
     return sends
 
 
-def _hash_tensor(name: str, manifest: Manifest, holders: Sequence[int], held: _Rows) -> str:
+def _hash_tensor(name: str, manifest: Manifest, holders: Holders, held: _Rows) -> str:
     """Hash a tensor's rows in order, with only one other shard's rows in memory at a time."""
     checksum = hashlib.sha256()
     for shard, size in enumerate(_bytes_in_each_shard(name, manifest)):
@@ -75,7 +78,7 @@ def _hash_tensor(name: str, manifest: Manifest, holders: Sequence[int], held: _R
             rows = shards.as_bytes(held[shard][name])
         else:
             rows = torch.empty(size, dtype=torch.uint8)
-            dist.recv(rows, holders[shard], tag=shard)
+            dist.recv(rows, holders[shard][0], tag=shard)
         checksum.update(rows.numpy().data)
     return checksum.hexdigest()
 
@@ -87,6 +90,6 @@ def _bytes_in_each_shard(name: str, manifest: Manifest) -> list[int]:
     width = getattr(torch, tensor["dtype"]).itemsize
     if not tensor["sharded"]:
         return [math.prod(shape) * width]
-    count = len(manifest.files) // manifest.replicas
+    count = len(manifest.files)
     row_bytes = math.prod(shape[1:]) * width
     return [len(rows_of(shape[0], shard, count)) * row_bytes for shard in range(count)]

@@ -1,9 +1,11 @@
 """Resharding: loading shards that one number of ranks saved into any other number of ranks.
 
-Each saved shard has been read by one rank, its holder. The holder sends every rank just the rows
-that it needs. So no rank ever has more in memory than the shards that it holds and its own rows.
+Each saved shard has been read by one rank, its holder, or under HSDP by several. The nearest holder
+sends each rank just the rows that it needs. So no rank ever has more in memory than the shards that
+it holds and its own rows.
 """
 
+import bisect
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -13,9 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from ft.checkpoint.format import shards
 from ft.parallel.group import Group
-from ft.parallel.sharding import local_rows, replicas_of, rows_of
+from ft.parallel.sharding import local_rows, rows_of
 
 Piece = tuple[str, slice]  # a tensor's name, and some of its rows within one shard
+Holders = Sequence[Sequence[int]]  # for each saved shard, the ranks that have read it, in order
 
 
 def overlaps(
@@ -49,43 +52,39 @@ def overlaps(
 @torch.no_grad()
 def load(
     tensors: Mapping[str, Tensor],
-    holders: Sequence[int],
+    holders: Holders,
     held: Mapping[int, shards.Buffer],
     group: Group,
-    old_replicas: int = 1,
 ) -> None:
     """Fill `tensors` in place from the saved shards. Every rank must call this.
 
     Args:
         tensors: The tensors to fill, by name.
-        holders: For each saved shard, the rank that has read it.
+        holders: The ranks that have read each saved shard.
         held: The bytes of the shards that this rank has read, by shard number.
         group: The ranks.
-        old_replicas: The number of HSDP replicas when the shards were saved.
     """
     tensors = {name: tensor for name, tensor in sorted(tensors.items()) if tensor.numel()}
     local = {name: local_rows(tensor) for name, tensor in tensors.items()}
     lengths = {name: len(tensor) for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
     saved = {shard: shards.views(content) for shard, content in held.items()}
-    # Under HSDP each replica has all the rows, so the rows are split among fewer ranks than exist.
-    old_count = len(holders) // old_replicas
-    new_count = group.size // replicas_of(tensors.values())
 
     # Every rank posts all its receives before it sends, so that no two wait for each other.
-    needed = overlaps(lengths, group.rank % new_count, new_count, old_count)
+    needed = overlaps(lengths, group.shard, group.shards, len(holders))
     receives = []
     for shard, pieces in needed.items():
-        if holders[shard] != group.rank:
+        if (holder := _nearest(holders[shard], group.rank)) != group.rank:
             targets = _select(local, pieces)
             message = _empty_message(targets)
-            receives.append((dist.irecv(message, holders[shard], tag=shard), message, targets))
+            receives.append((dist.irecv(message, holder, tag=shard), message, targets))
 
     for shard, saved_tensors in saved.items():
-        pieces_by_new_shard = overlaps(lengths, shard, old_count, new_count)
+        pieces_by_new_shard = overlaps(lengths, shard, len(holders), group.shards)
         for rank in range(group.size):
-            sources = _select(saved_tensors, pieces_by_new_shard.get(rank % new_count, []))
-            if not sources:
+            pieces = pieces_by_new_shard.get(rank % group.shards, [])
+            if not pieces or _nearest(holders[shard], rank) != group.rank:
                 continue
+            sources = _select(saved_tensors, pieces)
             if rank == group.rank:
                 for target, source in zip(_select(local, needed[shard]), sources, strict=True):
                     target.copy_(source)
@@ -99,19 +98,24 @@ def load(
 
     unsharded = {name: tensor for name, tensor in local.items() if name not in lengths}
     if unsharded:
-        _load_unsharded(unsharded, saved.get(0), holders[0])
+        _load_unsharded(unsharded, saved.get(0), holders[0][0])
 
 
 def _load_unsharded(
     tensors: Mapping[str, Tensor], shard_0: Mapping[str, Tensor] | None, holder: int
 ) -> None:
-    """Fill the tensors that every rank has in full. `shard_0` is None except on its holder."""
+    """Fill the tensors that every rank has in full. `shard_0` is None except on its holders."""
     targets = list(tensors.values())
     message = _empty_message(targets)
     if shard_0 is not None:
         torch.cat([shards.as_bytes(shard_0[name]) for name in tensors], out=message)
     dist.broadcast(message, holder)  # they were saved only once, in shard 0
     _unpack(message, targets)
+
+
+def _nearest(holders: Sequence[int], rank: int) -> int:
+    index = bisect.bisect(holders, rank)
+    return min(holders[max(index - 1, 0) : index + 1], key=lambda holder: abs(holder - rank))
 
 
 def _select(tensors: Mapping[str, Tensor], pieces: Sequence[Piece]) -> list[Tensor]:

@@ -1,10 +1,10 @@
 """Retention: which checkpoints stay in storage, and deleting the others."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Manifest
-from ft.checkpoint.tiers.storage import Storage
+from ft.checkpoint.tiers.storage import Entry, Storage
 from ft.records.history import History
 
 
@@ -40,18 +40,13 @@ class Retention:
         self._decisions = decisions
         self._damaged_steps = set(damaged_steps)
         self._trusted_step = trusted_step
+        self._old_milestones: set[int] = set()
 
     def prune(self, newest: Manifest) -> None:
         """Delete what is no longer needed, now that `newest` is committed."""
         self._damaged_steps.discard(newest.step)  # it has just been written again
-        entries = self._storage.entries()
-        valid = [
-            entry.manifest
-            for entry in entries
-            if entry.manifest
-            and entry.manifest.run_id == newest.run_id
-            and entry.manifest.decisions == self._decisions.in_force(entry.step)
-        ]
+        entries = list(self._entries(newest))
+        valid = [e.manifest for e in entries if e.manifest and self._is_valid(e.manifest, newest)]
         if newest not in valid:
             return  # the listing does not show the new checkpoint, so keep all the old ones
 
@@ -66,6 +61,28 @@ class Retention:
                 self._storage.delete(entry, newest.generation - 1)
             else:
                 self._storage.delete(entry, newest.generation)
+
+    def _is_valid(self, manifest: Manifest, newest: Manifest) -> bool:
+        is_ours = manifest.run_id == newest.run_id
+        return is_ours and manifest.decisions == self._decisions.in_force(manifest.step)
+
+    def _entries(self, newest: Manifest) -> Iterator[Entry]:
+        """Yield the entries, newest first, without the milestones that are too old to matter."""
+        every = self._config.milestone_every
+        needed_up_to = min(newest.step - self._config.rewind, self._trusted_step() or newest.step)
+        to_find = self._config.keep
+        for step in self._storage.steps():
+            if not to_find and (step in self._old_milestones or (every and step % every == 0)):
+                continue
+            for entry in self._storage.entries([step]):
+                manifest = entry.manifest
+                if manifest and self._is_valid(manifest, newest):
+                    if not to_find and manifest.milestone:
+                        self._old_milestones.add(step)
+                        continue
+                    if to_find and step <= needed_up_to and step not in self._damaged_steps:
+                        to_find -= 1
+                yield entry
 
     def _steps_to_keep(self, valid: Sequence[Manifest], newest_step: int) -> set[int]:
         # A damaged checkpoint, or one that is ahead of the run, must not push out a good one.

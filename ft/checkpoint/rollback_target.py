@@ -27,9 +27,8 @@ def rollback_target(
 
     def refuse_if_one_is_lost() -> None:
         """A young run has none that is old enough, and starts again from step 0."""
-        stored = search.stored or []
         oldest = min(search.damaged_steps, default=generation.run.progress().oldest_step)
-        later = [each.step for each in stored if each.step > wanted and not each.problem]
+        later = [each.step for each in search.stored if each.step > wanted and not each.problem]
         if later and 0 < oldest <= wanted:
             raise Fatal(
                 f"the run must go back to step {wanted}, but no checkpoint up to that step is "

@@ -4,35 +4,36 @@ import contextlib
 from collections.abc import Collection, Sequence
 
 from ft.checkpoint.config import CheckpointConfig
-from ft.checkpoint.restore import Checkpoint
 from ft.checkpoint.tiers import peer
 from ft.checkpoint.tiers.memory import Memory, Slot
 from ft.parallel.group import Group
 from ft.records.run_dir import RunDir
 
 
-def slot_count(nodes: Sequence[int]) -> int:
-    """Return how many slots each rank needs, given the node of each rank.
+def slot_count(group: Group) -> int:
+    """Return how many slots each rank needs.
 
     One holds the last snapshot that all ranks completed, one is being filled, and one is being
     written to storage or sent.
 
-    With several nodes, a fourth holds the last snapshot that was sent. If a node dies, its shards
-    survive only as replicas of that step. The other nodes then need their own shards of that step,
-    and cannot count on their replicas, which may have been on the dead node.
+    With peers, a fourth holds the last snapshot that was sent. If a node dies, its shards survive
+    only as the peer's copies of that step. The other nodes then need their own shards of that step,
+    and cannot count on their peers, which may have been on the dead node.
     """
-    return 4 if len(set(nodes)) > 1 else 3
+    return 4 if peer.are_needed(group) else 3
 
 
-def ram_needed(shard_sizes: Sequence[int], nodes: Sequence[int], node: int) -> int:
-    """Return the bytes that `node` needs for its own ranks' slots and the replicas it receives."""
-    own_slots = slot_count(nodes)
+def ram_needed(shard_sizes: Sequence[int], group: Group) -> int:
+    """Return the bytes that this rank's node needs for its own slots, and for its peers' copies."""
+    nodes, node = group.nodes, group.nodes[group.rank]
+    own_slots = slot_count(group)
+    peer_slots = peer.SLOTS if peer.are_needed(group) else 0
     total = 0
     for size, sending_node, partner in zip(shard_sizes, nodes, peer.partners(nodes), strict=True):
         if sending_node == node:
             total += size * own_slots
         elif nodes[partner] == node:
-            total += size * peer.REPLICA_SLOTS
+            total += size * peer_slots
     return total
 
 
@@ -42,6 +43,8 @@ class SlotPool:
     The slots are files in `checkpoint.memory_dir`, which outlive this process. If the RAM tiers
     are off, or any node lacks the room, each rank has just one slot in its private memory. That
     is enough to write to storage from.
+
+    `inherited` names the slots of the snapshot that the run goes on from. Any others are deleted.
     """
 
     def __init__(
@@ -50,19 +53,18 @@ class SlotPool:
         run: RunDir,
         group: Group,
         shard_sizes: Sequence[int],
-        resumed: Checkpoint,
+        inherited: set[str],
         cleanup: contextlib.ExitStack,
     ) -> None:
         self._group = group
-        self._resumed = resumed
+        self.inherited = inherited
         self.memory = Memory(config, run)
 
         problem = None
         if group.leads_node:
-            # Earlier generations' slots go, except for the snapshot that we resumed from.
-            self.memory.drop(self.memory.slots() - resumed.slots)
+            self.memory.drop(self.memory.slots() - inherited)
             if config.memory_every:
-                need = ram_needed(shard_sizes, group.nodes, group.nodes[group.rank])
+                need = ram_needed(shard_sizes, group)
                 problem = self.memory.reserve(need, cleanup)
                 if problem:
                     run.warn(
@@ -75,20 +77,25 @@ class SlotPool:
 
         size = shard_sizes[group.rank]
         if self.in_shared_memory:
-            self._slots = [self.memory.new_slot(size) for _ in range(slot_count(group.nodes))]
+            self._slots = [self.memory.new_slot(size) for _ in range(slot_count(group))]
         else:
             self._slots = [Slot(None, size)]
-        self._unprepared = iter(self._slots)
+        self._unprepared = iter(list(self._slots))
 
-    def first_free(self, in_use: Collection[Slot]) -> Slot | None:
-        return next((slot for slot in self._slots if slot not in in_use), None)
+    def take(self, in_use: Collection[Slot]) -> Slot | None:
+        """Return the free slot that was filled longest ago, so that older snapshots last."""
+        slot = next((slot for slot in self._slots if slot not in in_use), None)
+        if slot:
+            self._slots.remove(slot)
+            self._slots.append(slot)
+        return slot
 
     def next_to_prepare(self) -> Slot | None:
-        """Return each slot once, in the order in which `first_free` first gives them out."""
+        """Return each slot once, in the order in which `take` first gives them out."""
         return next(self._unprepared, None)
 
-    def drop_resumed_snapshot(self) -> None:
-        """Delete the snapshot that we resumed from. Call this once a newer one is complete."""
+    def drop_inherited(self) -> None:
+        """Delete the snapshot that we went on from. Call this once a newer one is complete."""
         if self._group.leads_node:
-            self.memory.drop(self._resumed.slots)
-            self._resumed.slots = set()
+            self.memory.drop(self.inherited)
+        self.inherited = set()

@@ -18,7 +18,7 @@ from ft.checkpoint.format.state import Description, Parts, State
 from ft.checkpoint.tiers.memory import Slot
 from ft.parallel import device, foreach
 from ft.parallel.group import Group
-from ft.parallel.sharding import replicas_of, rows_of
+from ft.parallel.sharding import rows_of
 from ft.records.generations import Generation
 
 
@@ -36,6 +36,7 @@ class Snapshot:
 
     step: int
     slot: Slot
+    tensors: Description
     copied: threading.Event  # set once the tensors are copied, and training may change them again
     # The staging thread sets these two, after the copy and its checksum:
     content: mmap.mmap | None = None
@@ -45,7 +46,7 @@ class Snapshot:
 class Stager:
     """Copies this rank's shard of `parts` into slots.
 
-    The shard's layout is fixed when this is created, so the set of tensors must not change later.
+    The shard's layout is fixed when this is created, so other tensors need another Stager.
     """
 
     def __init__(
@@ -63,13 +64,10 @@ class Stager:
             for name, tensor in state.tensors.items()
             if isinstance(tensor, DTensor) and tensor.is_floating_point()
         }
-        self._replicas = replicas_of(state.tensors.values())
         self._layout_checksum = checksum(self.tensors)
-        # Under HSDP the first replica's ranks hold every row. The others' files get no tensors.
-        ranks_per_replica = group.size // self._replicas
         for name, tensor in state.tensors.items():
-            _check_rows(name, tensor, group.rank % ranks_per_replica, ranks_per_replica)
-        self._header, self.shard_size = shards.lay_out(self.tensors, group.rank, ranks_per_replica)
+            _check_rows(name, tensor, group.shard, group.shards)
+        self._header, self.shard_size = shards.lay_out(self.tensors, group.shard, group.shards)
         self._views: dict[Slot, tuple[mmap.mmap, dict[str, Tensor]]] = {}
         self._copier = device.Copier(group.device)
 
@@ -83,7 +81,7 @@ class Stager:
         if state.tensors.keys() != self.tensors.keys():
             changed = ", ".join(sorted(state.tensors.keys() ^ self.tensors.keys()))
             raise InputError(f"a checkpoint's tensors must all exist from the start: {changed}")
-        snapshot = Snapshot(step, slot, threading.Event())
+        snapshot = Snapshot(step, slot, self.tensors, threading.Event())
         sources = self._tensors_to_copy(state)
         values = state.frozen_values()
         sources_ready = self._copier.mark()
@@ -116,20 +114,20 @@ class Stager:
 
         Sharded tensors change only in the update, so the thread can read them in place. Any other
         tensor, such as a buffer, may change in the next forward pass, so it is cloned now. Those
-        are the same on every rank, and only rank 0 saves them.
+        are the same on every rank, and only the first shard has them.
         """
         sharded = {}
         unsharded = {}
         for name, tensor in state.tensors.items():
             if isinstance(tensor, DTensor):
                 sharded[name] = tensor.to_local()
-            elif self._group.rank == 0:
+            elif self._group.shard == 0:
                 unsharded[name] = tensor
         clones = foreach.clone(list(unsharded.values()))
         return sharded | dict(zip(unsharded, clones, strict=True))
 
     def _check_finite(self, step: int, tensors: dict[str, Tensor], ready: Any) -> None:
-        """Fail before a NaN reaches any tier. `spike/not_finite.py` has what happens next."""
+        """Fail before a NaN reaches any tier. `guard/not_finite.py` has what happens next."""
         with self._copier.stream_after(ready):
             names = foreach.not_finite(tensors)
         if names:
@@ -151,12 +149,11 @@ class Stager:
             step=step,
             decisions=self._generation.history.in_force(step),
             values=values,
-            files=[ShardFile.of(content, self._group.rank, self._generation.number)],
+            files=[ShardFile.of(content, self._group.shard, self._generation.number)],
             token=self._generation.token,
-            rank=self._group.rank,
-            world_size=self._group.size,
+            rank=self._group.shard,
+            world_size=self._group.shards,
             layout=self._layout_checksum,
-            replicas=self._replicas,
         )
 
     def close(self) -> None:

@@ -3,6 +3,8 @@
 First every rank writes its shard. When all have, rank 0 *commits* the checkpoint by writing the
 manifest, which lists the shards. Shards without a manifest are never restored, so a kill at any
 point leaves either a complete checkpoint or none.
+
+Under HSDP each shard is written once, and the replicas take the shards in turn.
 """
 
 import contextlib
@@ -14,7 +16,6 @@ from ft.base import durable
 from ft.base.faults import FaultHook
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.format.manifest import Damaged, Manifest, ShardFile
-from ft.checkpoint.format.state import Description
 from ft.checkpoint.retention import Retention
 from ft.checkpoint.staging import Snapshot
 from ft.checkpoint.tier import Tier
@@ -24,6 +25,13 @@ from ft.checkpoint.waiting import wait_for_all
 from ft.parallel.group import Group
 from ft.records.generations import Generation
 from ft.watchdog import heartbeat
+
+
+def writer_of(shard: int, shards: int, ranks: int) -> int:
+    """Return the rank that writes a shard to storage."""
+    replicas = ranks // shards
+    replica = shard % replicas
+    return replica * shards + shard
 
 
 class StorageWriter:
@@ -36,7 +44,6 @@ class StorageWriter:
         self,
         config: CheckpointConfig,
         tier: Tier,
-        tensors: Description,
         damaged_steps: Collection[int],
         trusted_step: Callable[[], int | None],
         generation: Generation,
@@ -45,9 +52,9 @@ class StorageWriter:
     ) -> None:
         self._config = config
         self._tier = tier
-        self._tensors = tensors
         self._generation = generation
         self._group = group
+        self._writers = [writer_of(n, group.shards, group.size) for n in range(group.shards)]
         self._faults = faults
         self._run = generation.run
         self._run_id = self._run.environment()["run_id"]
@@ -70,8 +77,10 @@ class StorageWriter:
         assert snapshot.content and snapshot.manifest
         self.met_outage = False
         try:
-            with self._on_our_storage():
-                self._background.write(snapshot.step, snapshot.manifest.files[0], snapshot.content)
+            if self._group.rank in self._writers:
+                with self._on_our_storage():
+                    file = snapshot.manifest.files[0]
+                    self._background.write(snapshot.step, file, snapshot.content)
         except OSError as error:
             self.met_outage = is_outage(error)
             return f"{self.storage.where(snapshot.step)}: {error}"
@@ -110,10 +119,9 @@ class StorageWriter:
             step=staged.step,
             decisions=staged.decisions,
             values=staged.values,
-            replicas=staged.replicas,
-            files=[ShardFile(**file) for file, _ in reports],
+            files=[ShardFile(**reports[rank][0]) for rank in self._writers],
             run_id=self._run_id,
-            tensors=self._tensors,
+            tensors=snapshot.tensors,
             milestone=milestone,
         )
         first_problem = next((problem for _, problem in reports if problem), None)
@@ -146,9 +154,8 @@ class StorageWriter:
 
     def delete_after(self, step: int) -> None:
         with contextlib.suppress(OSError):
-            for entry in self.storage.entries():
-                if entry.step > step:
-                    self.storage.delete(entry, self._generation.number)
+            for entry in self.storage.entries(each for each in self.storage.steps() if each > step):
+                self.storage.delete(entry, self._generation.number)
 
     # The rest runs on rank 0, on the disk tier's thread.
 
@@ -170,10 +177,11 @@ class StorageWriter:
         return problem
 
     def _write_manifest(self, manifest: Manifest) -> str | None:
-        # A restart from this checkpoint will not log the earlier steps again, so their metrics
+        # A restart from this checkpoint will not log the earlier steps again, so their rows
         # should be on the disk first. But trouble with a log must not cost a checkpoint.
-        with contextlib.suppress(OSError):
-            durable.sync(self._run.metrics_file)
+        for log in self._run.metrics_file, self._run.fingerprints_file:
+            with contextlib.suppress(OSError):
+                durable.sync(log)
         try:
             with self._on_our_storage():
                 self._background.commit(manifest)
@@ -197,7 +205,7 @@ class StorageWriter:
     def _delete_uncommitted_shards(self, manifest: Manifest) -> None:
         """Free the space that a failed save took, since the disk may be full."""
         with contextlib.suppress(OSError):
-            for entry in self._background.entries(only=manifest.step):
+            for entry in self._background.entries([manifest.step]):
                 if not entry.manifest and not entry.problem:
                     self._background.delete(entry, manifest.generation)
 

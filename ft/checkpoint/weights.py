@@ -1,5 +1,6 @@
 """Loading only the model's weights from a checkpoint, to start a new run, sample or export."""
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,18 +13,20 @@ from ft.base.errors import InputError
 from ft.checkpoint import reshard
 from ft.checkpoint.format import shards
 from ft.checkpoint.format.manifest import Damaged, Manifest
-from ft.checkpoint.format.state import Description, State
+from ft.checkpoint.format.state import Description, State, Stateful
 from ft.checkpoint.restore import check_fit, open_stored
 from ft.checkpoint.tiers.backends import Unreachable
 from ft.checkpoint.tiers.storage import Storage
 from ft.checkpoint.waiting import lead_slowly
 from ft.parallel.group import Group
+from ft.records.audit_record import audited_step
 from ft.records.decisions import read_history
 from ft.records.run_dir import RunDir
 
 T = TypeVar("T")
 
 _TRIES_BESIDE_TRAINING = 50
+_STEPS_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -54,28 +57,38 @@ class Weights:
         return cls.of(run)
 
     @classmethod
-    def of(cls, run: RunDir, step: int | None = None) -> Self:
-        """Find the weights that a run stored at `step`, or by default its newest."""
+    def of(cls, run: RunDir, step: int | None = None, audited: bool = False) -> Self:
+        """Find the weights that a run stored at `step`, or by default its newest.
+
+        With `audited`, the default is the newest that has passed an audit, if there is one. The
+        step at which the run has stopped or finished is taken in any case.
+        """
         storage = Storage.last_used_by(run)
+        history = read_history(run)
         try:
-            entries = storage.survey(run, read_history(run))
+            entries = storage.survey(run, history, None if step is None else [step])
+            entry = next(entries, None)
+            if not entry:
+                newest = list(itertools.islice(storage.survey(run, history), _STEPS_LISTED + 1))
+                steps = ", ".join(str(each.step) for each in reversed(newest))
+                if len(newest) > _STEPS_LISTED:
+                    steps = f"..., {steps}"
+                which = f"of step {step} in {storage.root}, only {steps}" if steps else "in storage"
+                raise InputError(f"{run.path} has no checkpoint {which}")
+            last = (audited_step(run) or 0) if audited else entry.step
+            if entry.step > last > 0 and entry.step != run.progress().halted_step:
+                entry = next((each for each in entries if each.step <= last), entry)
         except Unreachable:
             raise
         except OSError as error:
             raise InputError(f"cannot list {storage.root}: {error}") from error
-        matching = [entry for entry in entries if step is None or entry.step == step]
-        if not matching:
-            steps = ", ".join(str(entry.step) for entry in reversed(entries))
-            which = f"of step {step} in {storage.root}, only {steps}" if steps else "in storage"
-            raise InputError(f"{run.path} has no checkpoint {which}")
-        entry = matching[0]
         if entry.problem:
             raise InputError(f"{entry.problem}; name an earlier checkpoint")
         return cls(storage.root, entry.step)
 
     @classmethod
-    def use(cls, run: RunDir, step: int | None, read: Callable[[Self], T]) -> T:
-        """Return `read(Weights.of(run, step))`, for a run that may be training.
+    def use(cls, run: RunDir, step: int | None, read: Callable[[Self], T], audited: bool) -> T:
+        """Return `read(Weights.of(run, step, audited))`, for a run that may be training.
 
         Such a run may delete its newest checkpoint during the read, once it has newer ones. If no
         step was asked for, the read then begins again.
@@ -83,7 +96,7 @@ class Weights:
         for _ in range(_TRIES_BESIDE_TRAINING):
             progress = run.progress()
             try:
-                return read(cls.of(run, step))
+                return read(cls.of(run, step, audited))
             except InputError:
                 if step is not None or run.progress() == progress:
                     raise
@@ -92,21 +105,26 @@ class Weights:
             "Stop it, or give it a higher checkpoint.keep"
         )
 
-    def load_sharded(self, model: nn.Module, group: Group) -> None:
-        """Fill a sharded model. Every rank must call this."""
-        state = State({"model": model})
+    def load_sharded(
+        self, model: nn.Module, group: Group, optimizer: Stateful | None = None
+    ) -> None:
+        """Fill a sharded model, and an optimizer from the part `optim`. Every rank calls this."""
+        state = State({"model": model, "optim": optimizer} if optimizer else {"model": model})
         # Rank 0 reads the manifest for all, so that all ranks go on, or fail, together.
         manifest = Manifest.from_json(lead_slowly(group, lambda: self.manifest(state).to_json()))
         problems: list[str] = []
         found = open_stored(manifest, Storage(self.root), group, problems)
         if not found:
             raise InputError("; ".join(problems))
-        reshard.load(state.tensors, found.holders, found.held, group, manifest.replicas)
+        reshard.load(state.tensors, found.holders, found.held, group)
         state.apply(manifest.values)
 
     @torch.no_grad()
-    def load_whole(self, model: nn.Module) -> None:
-        """Fill an unsharded model. It needs no process group, and reads one shard at a time."""
+    def load_whole(self, model: nn.Module, share: float = 1.0) -> None:
+        """Fill an unsharded model. It needs no process group, and reads one shard at a time.
+
+        With a `share` below 1, each weight moves only that part of the way to the stored value.
+        """
         state = State({"model": model})
         manifest = self.manifest(state)
         storage = Storage(self.root)
@@ -119,29 +137,35 @@ class Weights:
                 raise InputError(str(error)) from error
             for name in unfilled.keys() & views.keys():
                 count = len(torch.atleast_1d(views[name]))
-                unfilled[name][:count] = views.pop(name)
+                rows = unfilled[name][:count]
+                if share < 1 and rows.is_floating_point():
+                    rows.lerp_(views.pop(name).to(rows), share)
+                else:
+                    rows[:] = views.pop(name)
                 unfilled[name] = unfilled[name][count:]
             del views  # free this shard before the next one is read
         state.apply(manifest.values)
 
     def manifest(self, to_fill: State | None = None) -> Manifest:
-        """Read the manifest, and check that its model has the same tensors as `to_fill`."""
+        """Read the manifest, and check that the parts of `to_fill` have the same tensors there."""
         storage = Storage(self.root)
         try:
             manifest = storage.manifest(self.step)
         except Damaged as error:
             raise InputError(str(error)) from error
         if to_fill:
-            saved = _model_tensors(manifest.tensors)
-            wanted = _model_tensors(to_fill.describe())
-            check_fit(saved, wanted, storage.where(self.step))
+            parts = {name.partition(".")[0] for name in to_fill.tensors}
+            saved = _tensors_of(parts, manifest.tensors)
+            wanted = _tensors_of(parts, to_fill.describe())
+            advice = "Give the model and the optimizer the settings that they had there"
+            check_fit(saved, wanted, storage.where(self.step), advice)
         return manifest
 
 
-def _model_tensors(tensors: Description) -> dict[str, str]:
-    """Return the dtype and shape of each of the model's tensors. Their sharding may differ."""
+def _tensors_of(parts: set[str], tensors: Description) -> dict[str, str]:
+    """Return the dtype and shape of each tensor of some parts. Their sharding may differ."""
     return {
         name: f"{tensor['dtype']}{tensor['shape']}"
         for name, tensor in tensors.items()
-        if name.startswith("model.")
+        if name.partition(".")[0] in parts
     }

@@ -6,6 +6,8 @@ All of them are rewritten as the work of the branch's generation 1, under a run 
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import json
 import shutil
 import sys
@@ -36,7 +38,7 @@ def create(parent: RunDir, new: RunDir, step: int | None, storage: str | None = 
     Args:
         parent: The run to copy from. It is not changed, and it may be training.
         new: The branch's folder, which must not exist.
-        step: A step that the parent has in storage, or 0. By default, its newest.
+        step: A step that the parent has in storage, or 0. By default, its newest audited one.
         storage: The branch's `checkpoint.dir`, if it is not to keep its checkpoints inside.
     """
     parent.environment()  # refuses a folder that is not a run's
@@ -46,7 +48,8 @@ def create(parent: RunDir, new: RunDir, step: int | None, storage: str | None = 
         raise InputError(f"{new.path} is inside {parent.path}, so it could not outlive it")
     if step == 0:
         return _create(parent, new, None, storage)
-    return Weights.use(parent, step, lambda weights: _create(parent, new, weights, storage))
+    copy = functools.partial(_create, parent, new, storage=storage)
+    return Weights.use(parent, step, copy, audited=True)
 
 
 def _create(parent: RunDir, new: RunDir, weights: Weights | None, storage: str | None) -> int:
@@ -79,7 +82,7 @@ def _fill(
 ) -> None:
     step = weights.step if weights else 0
     storage = Storage.of(CheckpointConfig(dir=storage_dir), branch)
-    if storage.entries():
+    if any(storage.entries()):
         raise InputError(f"{storage.root} holds checkpoints; name another place for the branch's")
     if storage_dir:
         storage_dir = storage.root  # it is absolute
@@ -99,15 +102,12 @@ def _fill(
         undo.callback(_clear, storage)
     files = _copy_shards(manifest, Storage(weights.root), storage) if weights and manifest else []
 
-    metrics = parent.steps()
+    _copy_metrics(parent, branch, step)
     decisions = read_history(parent)
     if manifest and not decisions.is_valid_checkpoint(step, manifest.decisions, parent.path):
         raise InputError(f"{parent.path} has just gone back to before step {step}; try again")
     generation = _write_decisions(branch, decisions, step)
     generation.note(Progress.note_step)
-    rows = (row | {"generation": INHERITED} for number, row in metrics.items() if number <= step)
-    lines = [json.dumps(row) + "\n" for row in rows]
-    durable.write(branch.metrics_file, "".join(lines).encode())
     branch.log_event("branch", step=step, parent=str(parent.path.resolve()))
     if manifest:
         storage.commit(_as_the_branchs(manifest, files, branch))
@@ -118,6 +118,13 @@ def _fill(
         )
     if branch.events_file in backlog.flush():
         raise OSError(f"cannot write to {branch.events_file}")
+
+
+def _copy_metrics(parent: RunDir, branch: RunDir, step: int) -> None:
+    with branch.metrics_file.open("w") as file:
+        for row in itertools.takewhile(lambda row: row["step"] <= step, parent.iter_steps()):
+            print(json.dumps(row | {"generation": INHERITED}), file=file)
+    durable.sync(branch.metrics_file)
 
 
 def _last_step_made(run: RunDir) -> int:
@@ -142,7 +149,10 @@ def _write_identity(
     def for_branch(config: jsonl.Row) -> jsonl.Row:
         run = config.get("run", {}) | {"dir": str(final.path)}
         checkpoint = config.get("checkpoint", {}) | {"dir": storage_dir}
-        return config | {"run": run, "checkpoint": checkpoint}
+        launch = {
+            k: v for k, v in config.get("launch", {}).items() if k not in credentials.COMMANDS
+        }
+        return config | {"run": run, "checkpoint": checkpoint, "launch": launch}
 
     environment = dict(parent.environment())
     origin = {"run_id": environment["run_id"], "folder": str(parent.path.resolve())} | origin
@@ -156,7 +166,7 @@ def _write_identity(
         working_directory = Path(launch["working_directory"])
         config = for_branch(launch["config"])
         branch.record_last_launch(config, working_directory, launch.get("named"))
-    for file in parent.tokenizer_file, parent.code_file:
+    for file in parent.tokenizer_file, parent.chat_template_file, parent.code_file:
         if file.exists():
             durable.write(branch.path / file.name, file.read_bytes())
     if parent.sources_file.exists():

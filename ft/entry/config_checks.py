@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from ft.base.faults import KINDS, PHASES, WITHOUT_PHASE, Fault
 from ft.launcher.config import LaunchConfig
-from ft.parallel.sharding import ParallelConfig
 
 
 class Rule(NamedTuple):
@@ -63,7 +62,10 @@ RULES = {
     "parallel.zero": one_of(2, 3),
     "parallel.reduce": one_of("ordered", "native"),
     "parallel.sum_group": POSITIVE,
-    "parallel.replicas": POSITIVE,
+    "parallel.replicas": Rule(
+        "above 0, or per_node",
+        lambda value: value == "per_node" or (isinstance(value, int) and value > 0),
+    ),
     "parallel.min_unit_mb": NOT_NEGATIVE,
     "parallel.precision": one_of("auto", "bf16", "fp32"),
     "parallel.compile": one_of("auto", True, False),
@@ -79,6 +81,8 @@ RULES = {
     "launch.last_call": _SECONDS,
     "launch.max_node_failures": POSITIVE,
     "launch.time_limit": Rule("a number of seconds", POSITIVE.holds),
+    "launch.on_event_timeout": _SECONDS,
+    "launch.health_check_timeout": _SECONDS,
     "launch.standby": one_of("auto", True, False),
     "watchdog.timeout": Rule(
         f"auto, or {_SECONDS.wanted}",
@@ -126,12 +130,8 @@ def broken_rules(rules: Mapping[str, Rule], values: Mapping[str, Any]) -> Iterat
             yield f"{key} must be {rule.wanted}, not {values[key]!r}"
 
 
-def conflicts(
-    launch: LaunchConfig, parallel: ParallelConfig, faults: Sequence[Fault]
-) -> Iterator[str]:
+def conflicts(launch: LaunchConfig, faults: Sequence[Fault]) -> Iterator[str]:
     """Yield a message for each problem that `RULES` cannot show, as it spans several keys."""
-    if problem := parallel.problem():
-        yield problem
     if launch.endpoint and launch.node_range()[1] == 1:
         yield "launch.endpoint is where several nodes meet, so it needs launch.nnodes"
     for fault in faults:

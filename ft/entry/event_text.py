@@ -1,5 +1,6 @@
 """The words in which the console reports each event."""
 
+from ft.records.events import describe_incident, is_rehearsals_finding
 from ft.records.jsonl import Row
 
 _INTERVAL_RULES = {
@@ -39,6 +40,18 @@ def describe(row: Row) -> str | None:
                 f"warning: silent corruption at step {row['step']}: {row['cause']}{culprit}. "
                 "Going back to the last clean audit"
             )
+        case "corruption" if is_rehearsals_finding(row):
+            found = f"warning: the restore is sound, so step {row['step']} had a silent corruption"
+            if row["alike"]:
+                return f"{found}. That is undone"
+            return (
+                f"{found}, or the data, an argument or the number of ranks has changed its bits. "
+                "If none has, look for state that the loop sets once, and does not save"
+            )
+        case "mismatch":
+            return f"step {row['step']} gave other bits the second time. Going back to see why"
+        case "rehearsal":
+            return f"rehearsed a restore of step {row['step']}: the bits are the same"
         case "corruption":
             return (
                 f"warning: silent corruption: step {row['step']} gave other bits the second "
@@ -73,9 +86,19 @@ def describe(row: Row) -> str | None:
             return _profile(row)
         case "sample":
             return "sample:\n" + "\n".join(f"  | {line}" for line in row["text"].split("\n"))
+        case "unhealthy":
+            return f"warning: {describe_incident(row)} (see {row['log']})"
+        case "healthy":
+            return f"node {row['node']} passes its health check again"
+        case "leaving" if "reason" in row:
+            return f"node {row['node']} is stopping, because of {row['reason']}"
         case "leaving":
             return f"node {row['node']} is stopping; a second Ctrl-C there skips the save"
-        case "stop":
+        case "stop" if "planned" in row:
+            return f"stopped at step {row['step']}, as train.stop_at asks. `ftgpt resume` goes on"
+        case "stop" if "reason" in row:
+            return describe_incident(row)
+        case "stop" if row["step"]:
             return f"step {row['step']} is saved"
         case "finish":
             return f"finished at step {row['step']}, digest {row['digest']}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from ft.base import credentials
 from ft.base.errors import InputError
 from ft.checkpoint import ownership
 from ft.checkpoint.tiers.memory import Memory
@@ -29,16 +30,29 @@ def record_launch(spec: RunSpec, run: RunDir, world_size: int) -> None:
             _check_new_storage(spec, storage, run)
     else:
         _check_first_launch(spec, storage, run, world_size)
-        environment = provenance.describe(spec.device_type) | {"folder": str(run.path.resolve())}
+        environment = provenance.describe(spec.device_type, spec.libraries)
+        environment["folder"] = str(run.path.resolve())
         spec.record_first_launch(run, environment)
     if spec.checkpoint.dir:
         may_be_lost = spec.checkpoint.start_over or not run.has_begun()
         ownership.take(storage, run, may_be_lost=may_be_lost)
-    provenance.record(run, spec.device_type)
+    provenance.record(run, spec.device_type, spec.libraries)
     for warning in spec.warnings(run, world_size):
         run.warn(warning)
+    _warn_of_missing_commands(spec, run)
     spec.record_launch(run)
     run.log_event("launch", began=_process_start_time())
+
+
+def _warn_of_missing_commands(spec: RunSpec, run: RunDir) -> None:
+    last_launch = run.last_launch() if run.has_begun() else None
+    before = last_launch["config"]["launch"] if last_launch else {}
+    for name in credentials.COMMANDS:
+        if before.get(name) and not getattr(spec.launch, name):
+            run.warn(
+                f"the last launch had launch.{name}, and this one has none. A run's folder keeps "
+                "no command, so give it with each launch"
+            )
 
 
 def _check_file_system(root: Path) -> None:
@@ -55,7 +69,8 @@ def _check_records(spec: RunSpec, storage: Storage, run: RunDir) -> None:
     # Claims of format 1 have no checksums and no copies of the decisions. The next claim will copy
     # the decisions as they are, so first compare them with those that the checkpoints list.
     with contextlib.suppress(OSError):  # storage may be down, and the run may not need it
-        storage.survey(run, decisions)
+        for _ in storage.survey(run, decisions):
+            pass
     memory = Memory(spec.checkpoint, run)
     tokens = [claim.token for claim in run.claims.read_all()]
     manifests, _ = memory.manifests()
@@ -70,7 +85,7 @@ def _check_first_launch(spec: RunSpec, storage: Storage, run: RunDir, world_size
     for fault in spec.inject:
         if fault.rank >= world_size:
             raise InputError(f"inject: rank {fault.rank} would never fire, with {world_size} ranks")
-    if storage.entries():
+    if any(storage.entries()):
         raise InputError(
             f"{storage.root} holds checkpoints, and {run.path} has no record of any. "
             "If they are another run's, choose another checkpoint.dir"
@@ -79,7 +94,7 @@ def _check_first_launch(spec: RunSpec, storage: Storage, run: RunDir, world_size
 
 def _check_new_storage(spec: RunSpec, storage: Storage, run: RunDir) -> None:
     """Refuse a new `checkpoint.dir` that leaves nothing to resume from, before it is recorded."""
-    has_checkpoints = storage.survey(run, read_history(run))  # this refuses another run's
+    has_checkpoints = any(storage.survey(run, read_history(run)))  # this refuses another run's
     has_snapshots = Memory(spec.checkpoint, run).slots()
     last_step = run.progress().stored_step
     if last_step and not (has_checkpoints or has_snapshots or spec.checkpoint.start_over):

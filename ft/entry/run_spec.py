@@ -12,9 +12,8 @@ from typing import Any
 from ft.base.errors import Exit, InputError
 from ft.base.faults import Fault
 from ft.entry import config_checks
-from ft.records.history import Settings
+from ft.records.history import Settings, flatten
 from ft.records.run_dir import RunDir
-from ft.records.settings import flatten
 from ft.session import provenance
 from ft.session.options import GROUPS, Options
 from ft.session.provenance import Code
@@ -43,7 +42,7 @@ class RunSpec(Options):
         # A fault is the business of one node, except a bad batch, which is part of the data.
         common["inject"] = [fault for fault in config["inject"] if fault["kind"] == "bad_batch"]
         common |= {key: config[key] for key in ("launch.nnodes", "launch.endpoint")}
-        return common | provenance.must_be_common(self.code())
+        return common | provenance.must_be_common(self.code(), self.libraries)
 
     def code(self) -> Code | None:
         """The source to watch for changes: the file in which the training function is defined."""
@@ -75,7 +74,7 @@ class RunSpec(Options):
             if not _survives_json(value):
                 yield f"the setting {name} must be a number, a string or a list, not {value!r}"
         yield from config_checks.broken_rules(config_checks.RULES, flatten(self.config()))
-        yield from config_checks.conflicts(self.launch, self.parallel, self.inject)
+        yield from config_checks.conflicts(self.launch, self.inject)
 
     # In the launcher, in the order in which `ft.entry.start` calls them
 

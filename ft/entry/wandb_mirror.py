@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import Any
 
 from ft.base import durable, lease
-from ft.entry.wandb_rows import WandbRows
+from ft.base.checksums import checksum
+from ft.entry.wandb_rows import WandbRows, score_fields
 from ft.launcher.local.child import Child, send
 from ft.records import jsonl
 from ft.records.run_dir import RunDir
@@ -62,7 +63,7 @@ def mirror(config: WandbConfig, run: RunDir) -> Iterator[None]:
 
 
 def catch_up(config: WandbConfig, run: RunDir) -> None:
-    """Mirror a finished run, unless W&B already has all of its rows."""
+    """Mirror what W&B lacks. If the run is live, its own mirror does that."""
     if not _is_complete(config, run):
         with mirror(config, run):
             pass
@@ -70,15 +71,17 @@ def catch_up(config: WandbConfig, run: RunDir) -> None:
 
 def _is_complete(config: WandbConfig, run: RunDir) -> bool:
     receipt = _receipt(config, run)
-    return receipt.exists() and receipt.read_text() == _metrics_size(run)
+    return receipt.exists() and receipt.read_text() == _extent(run)
 
 
-def _metrics_size(run: RunDir) -> str:
-    return str(jsonl.size(run.metrics_file))
+def _extent(run: RunDir) -> str:
+    """Return a text that changes when the run has a new row or a new score."""
+    numbers = score_fields(run)
+    return f"{jsonl.size(run.metrics_file)} {checksum(numbers) if numbers else ''}".strip()
 
 
 def _receipt(config: WandbConfig, run: RunDir) -> Path:
-    """Return the file that holds the size of `metrics.jsonl` when a mirror last finished."""
+    """Return the file that holds the run's `_extent` when a mirror last finished."""
     return run.path / "wandb" / f"bytes-mirrored-{config.mode}"
 
 
@@ -168,7 +171,7 @@ class _Copier:
         self._is_online = config.mode == "online"
         self._rows = WandbRows(run)
         self._deadline = math.inf  # for the last row; it is set when training has ended
-        self._size = ""  # of `metrics.jsonl`, as far as it has been read
+        self._size = ""  # the run's `_extent`, as far as it has been read
 
     def copy_all(self) -> bool:
         """Copy until training has ended. Return False if the time ran out before the rows did."""
@@ -197,7 +200,8 @@ class _Copier:
         while True:
             has_ended = self._has_training_ended(wait_s=_POLL_S)
             # Take the size first. Other nodes may still add rows, which the receipt must not cover.
-            self._size = _metrics_size(self._run)
+            self._size = _extent(self._run)
+            wandb_run.summary.update(score_fields(self._run))
             for number, row in self._rows.new():
                 if number < first:
                     continue

@@ -8,7 +8,7 @@ import bisect
 import collections
 from collections.abc import Iterator
 
-from ft.records import jsonl, settings
+from ft.records import jsonl, scores, settings
 from ft.records.events import INCIDENTS, describe_incident
 from ft.records.jsonl import Row
 from ft.records.run_dir import RunDir
@@ -64,6 +64,15 @@ class WandbRows:
         self._last_text = "; ".join(texts)
         totals = {f"incidents/{kind}": self._totals[kind] for kind in kinds}
         return totals | {"incident": self._last_text}
+
+
+def score_fields(run: RunDir) -> Row:
+    """Return the benchmarks' results, for W&B's summary. They come late, and so have no row."""
+    return {
+        f"scores/{score.task}/{name}/{score.weights}": value
+        for score in scores.read(run)
+        for name, value in score.metrics.items()
+    }
 
 
 def _kind_and_text(row: Row) -> tuple[str, str] | None:

@@ -36,13 +36,15 @@ class SpikeConfig:
 
 @dataclass
 class AuditConfig:
-    """How often a step is computed twice, to catch a rank that miscalculates.
+    """How a run checks that its steps give the same bits on other ranks, and after a restore.
 
     Args:
-        every: The steps between audits. The last step is audited too. 0 turns audits off.
-        strict: What happens if audits keep failing, in spite of restarts. If true, the run ends
-            with an error. If false, it gets a warning, and goes on without audits.
+        every: The steps between audits. The last step is audited too. 0 turns all checks off.
+        strict: What happens if the run cannot repeat its bits. If true, it ends with an error. If
+            false, it gets a warning, and goes on without the checks.
+        rehearse: Whether a new run repeats two early steps from a snapshot, and compares them.
     """
 
     every: int = 100
     strict: bool = True
+    rehearse: bool = True

@@ -4,9 +4,11 @@ A spike comes either from the data or from a hardware error. Training is determi
 tell which: run the same steps again, and see whether they give the same bits. That is the *triage*.
 The guard writes each stage to the decision log:
 
-    triage    The loss has spiked. Go back, run the steps again, and compare each with the record.
-    discard   A step gave other bits, so the hardware made an error. Go on, and skip nothing.
+    triage    The loss has spiked. Go back, and run the steps again, up to the spike.
+    discard   The spike did not repeat, so the hardware made an error. Go on, and skip nothing.
     skip      The spike repeated exactly, so this data upsets this model. Go on without that data.
+
+The steps before the spike are compared as any repeated step is, in `repeats.py`.
 
 The guard never loads a checkpoint itself. A decision for an earlier step makes every later
 checkpoint invalid, in every tier. So after each decision the training loop just restores, as it
@@ -26,16 +28,14 @@ from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.rollback_target import rollback_target
 from ft.guard.config import SpikeConfig
 from ft.guard.detector import HISTORY, Detector
-from ft.guard.record import SpikeRecord, fingerprint, worst_first
+from ft.guard.record import SpikeRecord, worst_first
 from ft.parallel.group import Group
 from ft.records import jsonl
+from ft.records.fingerprints import fingerprint
 from ft.records.generations import Generation
 from ft.records.history import History
 from ft.watchdog import heartbeat
 
-# The checkpoint that a triage starts from may be much older than the step that we go back to. So
-# a spike record also covers this many steps before that one.
-RECORDED_STEPS = 10_000
 REPORTED_MICRO_BATCHES = 3
 _SAME_PLACE_STEPS = 2  # spikes from hardware errors count as one place if they are this close
 
@@ -71,8 +71,7 @@ class Guard:
         group: The ranks.
         faults: The fault injector.
         restored: The step that was restored, or 0.
-        bits_depend_on_size: Whether another number of ranks gives other bits, as it does with
-            `parallel.reduce=native`.
+        setup: Returns a text that changes with anything that may rightly change a step's bits.
         checkpoints: Where the checkpoints are. A rollback verifies its target first.
         trusted_step: Returns the last audited step, or None. A hardware error undoes all after it.
 
@@ -88,7 +87,7 @@ class Guard:
         group: Group,
         faults: FaultHook,
         restored: int,
-        bits_depend_on_size: bool,
+        setup: Callable[[], str],
         checkpoints: CheckpointConfig,
         trusted_step: Callable[[], int | None],
     ) -> None:
@@ -99,22 +98,18 @@ class Guard:
         self._group = group
         self._faults = faults
         self._restored = restored
-        self._bits_depend_on_size = bits_depend_on_size
+        self._setup = setup
         self._checkpoints = checkpoints
         self._trusted_step = trusted_step
         self._decisions = generation.history
         self._run = generation.run
 
-        # These three are None, unless the coming steps are a triage.
+        # These two are None, unless the coming steps are a triage.
         self._triage = self._decisions.open_triage()
         self._record: SpikeRecord | None = None
-        self._why_bits_differ: str | None = None
-        if self._triage:
-            # Rank 0 reads the files for all, so that all ranks compare with the same record.
-            loaded = group.lead(self._load_record)
-            if loaded:
-                fields, self._why_bits_differ = loaded
-                self._record = SpikeRecord(**fields)
+        # Rank 0 reads the file for all, so that all ranks compare with the same record.
+        if self._triage and (fields := group.lead(self._load_record)):
+            self._record = SpikeRecord(**fields)
 
     def saving(self, config: CheckpointConfig) -> CheckpointConfig:
         """Return `config`, changed so that storage always keeps a checkpoint to roll back to."""
@@ -164,21 +159,19 @@ class Guard:
     ) -> None:
         """Write the spike's record, and then the `triage` decision."""
         back_to = self._step_to_go_back_to(step)
-        number = 1 + sum(row["kind"] == "triage" for row in self._decisions.decisions)
+        number = 1 + len(self._decisions.of_kind("triage"))
 
         def write_record() -> None:
             batch = len(losses) * size
-            recorded = range(back_to - RECORDED_STEPS + 1, step)
-            steps = _fingerprints(self._run.steps(since=recorded.start), recorded)
-            steps[str(step)] = (fingerprint(loss, norm), time.time(), self._group.size)
             SpikeRecord(
                 step=step,
                 reason=reason,
-                steps=steps,
+                steps={str(step): (fingerprint(loss, norm), time.time(), self._group.size)},
                 start=self._estimate_start(step - 1 - back_to, batch),
                 end=self._stream.after(self._stream.position, batch),
                 batch=batch,
                 worst=self._worst_micro_batches(losses, size),
+                setup=self._setup(),
             ).save(self._run, number)
             self._run.log_event("spike", step=step, loss=loss, grad_norm=norm, reason=reason)
 
@@ -212,46 +205,25 @@ class Guard:
 
     # During the triage
 
-    def _load_record(self) -> tuple[dict[str, Any], str | None] | None:
-        """Return the spike record's fields and `_explain_other_bits`, or None if it is lost."""
+    def _load_record(self) -> dict[str, Any] | None:
+        """Return the spike record's fields, or None if it is lost."""
         assert self._triage
         record = SpikeRecord.load(self._run, self._triage["number"])
-        if record is None:
-            return None
-        return asdict(record), self._explain_other_bits(record)
-
-    def _explain_other_bits(self, record: SpikeRecord) -> str | None:
-        """Return why even sound hardware would not repeat the recorded steps, if it would not."""
-        to_repeat = [row for step, row in record.steps.items() if int(step) > self._restored]
-        first_time = min(logged_at for _, logged_at, _ in to_repeat)
-        world_sizes = {world_size for _, _, world_size in to_repeat}
-        if self._bits_depend_on_size and world_sizes != {self._group.size}:
-            return "the number of ranks has changed, and this run's bits depend on it"
-        if any(event["time"] > first_time for event in self._run.key_events("stack_changed")):
-            return "the software or the processor has changed"
-        return None
+        return asdict(record) if record else None
 
     def _compare(self, record: SpikeRecord, step: int, again: str) -> bool:
-        """Compare a repeated step's fingerprint with the record. Returns whether to restore."""
+        """At the spike's step, decide on its cause. Returns whether to restore."""
         assert self._triage
         self._faults.reach("triage", step)
         if step == self._triage["step"]:
             self._correct_start(record, self._triage["number"])
-        if self._why_bits_differ:
-            if step < self._triage["step"]:
-                return False  # go on to the step at which the skip will start, for its position
-            message = f"no replay can test the spike at step {record.step}: {self._why_bits_differ}"
-            self._group.lead(lambda: self._run.warn(f"{message}. Taking it for bad data"))
+        if step < record.step:
+            return False
+        if again == record.fingerprint:
             self._blame_data(record)
-            return True
-        first = record.fingerprint_of(step)
-        if first is not None and first != again:
-            self._blame_hardware(record, step, first, again)
-            return True
-        if step >= record.step:  # every step has repeated, and so has the spike
-            self._blame_data(record)
-            return True
-        return False
+        else:
+            self._discard(record, again)
+        return True
 
     def _correct_start(self, record: SpikeRecord, number: int) -> None:
         """The triage is at the first step that a rollback would undo, so its position is known."""
@@ -263,11 +235,18 @@ class Guard:
 
     # The outcome
 
-    def _blame_hardware(self, record: SpikeRecord, step: int, first: str, again: str) -> None:
-        """`step` gave other bits this time. Discard all that the faulty hardware may have saved."""
+    def _discard(self, record: SpikeRecord, again: str) -> None:
+        """The spike has not repeated. Discard all that faulty hardware may have saved."""
         assert self._triage
-        fields = {"step": step, "spike": record.step, "first": first, "again": again}
-        self._group.lead(lambda: self._run.log_event("corruption", **fields))
+        step = record.step
+        if record.setup == self._setup():
+            fields = {"step": step, "spike": step, "first": record.fingerprint, "again": again}
+            self._group.lead(lambda: self._run.log_event("corruption", **fields))
+        elif self._group.rank == 0:
+            self._run.warn(
+                f"no replay can test the spike at step {step}, because the code, the software or "
+                "the ranks have changed. Going back, and skipping nothing unless it comes again"
+            )
         # The triage saved no milestones, so the run must repeat all of its steps, even if a
         # restart in the middle of the triage restored a later one.
         discard_from = min(self._restored + 1, self._triage["step"])
@@ -329,17 +308,3 @@ class Guard:
         assert self._triage
         spike = self._triage["spike"]
         self._generation.decide(self._group, kind=kind, step=step, spike=spike, **fields)
-
-
-def _fingerprints(metrics: dict[int, jsonl.Row], steps: range) -> dict[str, tuple[str, float, int]]:
-    """Return the entries of `SpikeRecord.steps` for those of `steps` that have metrics.
-
-    They show at which step a hardware error began, but the outcome does not rest on them. Without
-    them the spike's own step still differs. A damaged one costs a `discard` and a second triage.
-    """
-    needed = {"loss", "grad_norm", "time", "world_size"}
-    return {
-        str(step): (fingerprint(row["loss"], row["grad_norm"]), row["time"], row["world_size"])
-        for step, row in metrics.items()
-        if step in steps and needed <= row.keys()
-    }

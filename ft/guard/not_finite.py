@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ft.checkpoint.config import CheckpointConfig
 from ft.checkpoint.rollback_target import rollback_target
-from ft.guard.audit_record import AuditRecord
 from ft.parallel.group import Group
+from ft.records.audit_record import AuditRecord
 from ft.records.generations import Generation
 from ft.records.run_dir import RunDir
 
@@ -32,7 +32,7 @@ def go_back_if_marked(config: CheckpointConfig, generation: Generation, group: G
             return None
         failed = min(steps)
         wanted = max(failed - 2, 0)  # the step before the failed one may hold the cause
-        if AuditRecord.exists(run) and (audited := AuditRecord.load(run)):
+        if audited := AuditRecord.read(run):
             wanted = min(wanted, audited.trusted_step)
         return failed, wanted
 

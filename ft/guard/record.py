@@ -14,29 +14,23 @@ from ft.base.errors import LASTING
 from ft.records.run_dir import RunDir
 
 
-def fingerprint(loss: float, grad_norm: float) -> str:
-    """Return a text that is equal when the values have equal bits, or are both NaN."""
-    return f"{loss!r} {grad_norm!r}"
-
-
 @dataclass
 class SpikeRecord:
     """What a triage needs to know about one spike."""
 
     step: int
     reason: str
-    # For each step up to the spike, from its first run: the fingerprint, the time, and the number
-    # of ranks. The keys are step numbers, as strings because this is JSON.
+    # Under the spike's step, as a string: its fingerprint, the time, and the number of ranks.
     steps: dict[str, tuple[str, float, int]]
     start: int  # the stream position of the first batch that a rollback would undo
     end: int  # the stream position just after the spike's batch
     batch: int  # the samples in one step
     worst: list[tuple[int, int, str]]  # position, size and loss of the step's worst micro-batches
+    setup: str | None = None  # what the step was computed with
 
-    def fingerprint_of(self, step: int) -> str | None:
-        """Return the fingerprint from the first run of `step`, or None if it was not recorded."""
-        recorded = self.steps.get(str(step))
-        return recorded[0] if recorded else None
+    @property
+    def fingerprint(self) -> str:
+        return self.steps[str(self.step)][0]
 
     def save(self, run: RunDir, number: int) -> None:
         path = _path(run, number)

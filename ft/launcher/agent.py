@@ -28,6 +28,7 @@ from ft.launcher.cluster.cluster import Cluster
 from ft.launcher.config import LaunchConfig
 from ft.launcher.coordinator import Coordinator, LaunchEnded
 from ft.launcher.exit_status import NO_LAST_SAVE, exit_status
+from ft.launcher.health import HealthCheck
 from ft.launcher.last_resort import exit_if_stuck
 from ft.launcher.local import child, fork_server, worker
 from ft.launcher.local.single_node import SingleNode
@@ -143,6 +144,7 @@ class _Agent(SimpleElasticAgent):
         self._outages = OutageWaiter(run, coordinator.me.name, config.timeout)
         self._outage: str | None = None  # the one during which the last group ended
         self._progress = LaunchProgress(run, config.max_restarts, self._outages.reset)
+        self._health = HealthCheck(config, run, coordinator.me.name)
         self._env = interface_variables(interface)
         self._workers: LocalWorkers | None = None  # None between two groups
         self._stalls: list[Stall] = []  # what the heartbeat monitor found at its last look
@@ -162,6 +164,7 @@ class _Agent(SimpleElasticAgent):
         # Before we join a group, or the other nodes would wait for our imports.
         child.warm_up(lambda: self._wait(0))
         while True:
+            self._health.wait_until_healthy(self._wait, lambda: self._progress.last_progress)
             self._rendezvous(group)
             self._start_workers(group)
             while self._monitor_workers(group).state == WorkerState.HEALTHY:
@@ -173,6 +176,7 @@ class _Agent(SimpleElasticAgent):
                 raise LaunchEnded(plan)
             if self._is_leaving() and self._coordinator.me not in plan.invited:
                 raise LaunchEnded.stopped()
+            self._health.is_due |= self._coordinator.me.id in plan.blamed
             if plan.costs_a_restart:
                 self._progress.spend_restart()
             self._stop_workers(group)
@@ -240,6 +244,7 @@ class _Agent(SimpleElasticAgent):
             self._timeouts.log_if_changed()
         if self._evicts_stragglers and workers.has_straggler():
             self._coordinator.evict()
+            self._health.is_due = True
         if self._is_leaving():
             workers.order(Order.STOP)
         elif self._coordinator.wants_regroup():
@@ -267,6 +272,7 @@ class _Agent(SimpleElasticAgent):
             return RestartPlan(status=Exit.FINISHED)
         if self._progress.has_finished(fresh=True):
             return RestartPlan(status=Exit.FINISHED)
+        run_lock.look_for_stop_request(self._run)  # another node may have seen it first
         self._progress.record_step(workers.last_step())
         self.standbys.turn_off_if_suspected(workers.results())
         # Look now: with several nodes, the report may be made only when the folder is back.
@@ -370,7 +376,9 @@ class _Agent(SimpleElasticAgent):
         if asked_to_stop and self._leaving_since is None:
             self._leaving_since = time.monotonic()
             self.standbys.turn_off()  # a save needs none, and the same signal may have ended them
-            self._run.log_event("leaving", node=self._coordinator.me.name)
+            reason = "ftgpt stop" if run_lock.is_asked_to_stop(self._run) else self._stop.reason
+            fields = {"reason": reason} if reason else {}
+            self._run.log_event("leaving", node=self._coordinator.me.name, **fields)
         return self._leaving_since is not None
 
     def _has_been_leaving_for(self, seconds: float) -> bool:

@@ -24,6 +24,10 @@ class LaunchConfig:
         grace: How long a job that is stopping gets to save.
         standby: Whether to keep a warmed-up process waiting for each rank of this node, where there
             is room for it. `auto` does if the model is compiled.
+        on_event: A shell command that gets each incident, milestone and end, as JSON on its input.
+        on_event_timeout: How long that command may take.
+        health_check: A shell command that must pass before this node joins, and after it is blamed.
+        health_check_timeout: How long that command may take.
     """
 
     nproc: int | None = None
@@ -38,6 +42,10 @@ class LaunchConfig:
     time_limit: float | None = None
     grace: float = 60.0
     standby: bool | str = "auto"
+    on_event: str | None = None
+    on_event_timeout: float = 60.0
+    health_check: str | None = None
+    health_check_timeout: float = 300.0
 
     def node_range(self) -> tuple[int, int]:
         """The smallest and the largest number of nodes."""

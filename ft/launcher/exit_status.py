@@ -25,6 +25,7 @@ def exit_status(plan: RestartPlan, config: LaunchConfig, run: RunDir) -> Exit:
         raise Fatal(plan.message or f"{gave_up}: {_describe_failure(plan)}")
     if plan.message or plan.failed:
         run.warn(plan.message or NO_LAST_SAVE)
+        run.log_event("quit", message=plan.message or NO_LAST_SAVE)
         if run.events_file in backlog.flush():  # so the console cannot show it
             backlog.warn(plan.message or NO_LAST_SAVE)
     return Exit(plan.status or 0)

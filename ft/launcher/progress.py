@@ -1,6 +1,7 @@
 """Follows the run's logs, whichever node wrote them, to see whether the run makes progress."""
 
 import contextlib
+import time
 from collections.abc import Callable
 
 from ft.records import jsonl
@@ -27,6 +28,7 @@ class LaunchProgress:
 
     def __init__(self, run: RunDir, max_restarts: int, on_progress: Callable[[], None]) -> None:
         self.generation = 0  # the highest in the logs
+        self.last_progress = time.monotonic()
         self._run = run
         self._logs = [run.follow(run.metrics_file), run.follow(run.events_file)]
         self._poll = Poll(run, _QUIET_READ_EVERY_S)
@@ -81,12 +83,12 @@ class LaunchProgress:
         if not isinstance(row.get("step"), int):
             return
         kind = row.get("event", "step")  # a row of metrics has no "event"
-        if kind == "finish":
+        if _ends_the_launch(row):
             # A log that was away is read again from an earlier place, where an old finish may be.
             turns = [row]
             with contextlib.suppress(OSError):
-                turns = self._run.key_events("start", "finish") or turns
-            self._finished |= turns[-1]["event"] == "finish"
+                turns = self._run.key_events("start", "finish", "stop") or turns
+            self._finished |= _ends_the_launch(turns[-1])
         elif kind == "rollback":  # the steps after it count as new ones
             self._had_steps = True
             self._new_settings_from = 0  # the step with the spike has fitted
@@ -100,4 +102,10 @@ class LaunchProgress:
         if step > self._furthest[kind]:
             self._furthest[kind] = step
             self._restarts_left = self._max_restarts
+            self.last_progress = time.monotonic()
             self._on_progress()
+
+
+def _ends_the_launch(row: jsonl.Row) -> bool:
+    """Whether this event says that the run has finished, or has reached `train.stop_at`."""
+    return row.get("event") == "finish" or (row.get("event") == "stop" and "planned" in row)

@@ -39,13 +39,14 @@ class StopRequest:
             self.interrupts += 1
 
     @property
+    def reason(self) -> str | None:
+        """Why this node leaves, unless it is only that a signal has come."""
+        return "launch.time_limit" if time.time() >= self._deadline else None
+
+    @property
     def leaving(self) -> bool:
         """Whether this node leaves the job, and does not just halt to form another group."""
-        return (
-            self._signalled
-            or time.time() >= self._deadline
-            or heartbeat.current.order == Order.STOP
-        )
+        return self._signalled or bool(self.reason) or heartbeat.current.order == Order.STOP
 
     def __bool__(self) -> bool:
         return self.leaving or heartbeat.current.order == Order.REGROUP

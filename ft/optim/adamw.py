@@ -1,6 +1,6 @@
 """Fused AdamW on each rank's shards, with the same bits on any number of ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -24,23 +24,30 @@ class AdamW:
     Args:
         parameters: The parameters to update, by name.
         config: AdamW's settings.
+        undecayed: Matrices that have no weight decay either.
 
     Attributes:
         state: Each parameter's state by name, as views that a checkpoint reads and fills.
     """
 
-    def __init__(self, parameters: Mapping[str, DTensor], config: OptimConfig) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, DTensor],
+        config: OptimConfig,
+        undecayed: Iterable[Tensor] = (),
+    ) -> None:
         self._config = config
+        self._decayed = {p for p in parameters.values() if p.dim() > 1}.difference(undecayed)
         self._states = {name: _ParameterState(parameter) for name, parameter in parameters.items()}
         self.state = {name: state.views for name, state in self._states.items()}
 
     def step(self, lr: float) -> None:
         """Update the weights that have a gradient."""
         states = [state for state in self._states.values() if state.parameter.grad is not None]
-        matrices = [state for state in states if state.parameter.dim() > 1]
-        vectors = [state for state in states if state.parameter.dim() <= 1]
-        self._update(matrices, lr, self._config.weight_decay)
-        self._update(vectors, lr, weight_decay=0.0)
+        decayed = [state for state in states if state.parameter in self._decayed]
+        others = [state for state in states if state.parameter not in self._decayed]
+        self._update(decayed, lr, self._config.weight_decay)
+        self._update(others, lr, weight_decay=0.0)
 
     def _update(self, states: list["_ParameterState"], lr: float, weight_decay: float) -> None:
         # The shards are looked up at each step, as FSDP may move them in its first forward pass.

@@ -9,6 +9,8 @@ rounds. In each round every rank is the *owner* of one matrix:
 
 An owner makes the very calls that a single process would: its matrix is not padded, and not
 batched with others, since either would change the rounding. A rank holds one whole matrix at most.
+
+A stack of experts' matrices is sharded by expert, so it needs no messages.
 """
 
 import math
@@ -36,7 +38,7 @@ class Muon:
     """Muon with Nesterov momentum, which is sharded as the weights are.
 
     Args:
-        matrices: The parameters to update, by name. Each has two dimensions.
+        matrices: The parameters to update, by name. Each is a matrix, or a stack of matrices.
         config: The momentum and the weight decay.
         dtype: The precision of the orthogonalization, and of the rows that are sent.
 
@@ -50,18 +52,25 @@ class Muon:
         self._config = config
         self._dtype = dtype
         self.state: dict[str, dict[str, Tensor]] = {}
-        self._rounds: list[_Round] = []
+        self._rounds: list[_Shards] = []
 
         mesh = next(iter(matrices.values())).device_mesh
         ranks = mesh.get_group(mesh.ndim - 1)  # under HSDP, each replica makes the whole update
         # Matrices of similar cost share a round, so that no owner waits long for another.
-        names = sorted(matrices, key=lambda name: _cost(matrices[name]))
+        names = [name for name, matrix in matrices.items() if matrix.dim() == 2]
+        names.sort(key=lambda name: _cost(matrices[name]))
         for start in range(0, len(names), ranks.size()):
             in_round = names[start : start + ranks.size()]
-            round_ = _Round([matrices[name] for name in in_round], ranks)
-            self._rounds.append(round_)
-            for name, rows in zip(in_round, round_.split(round_.momentum), strict=True):
-                self.state[name] = {"momentum_buffer": sharded_like(matrices[name], rows)}
+            self._add(in_round, _Round([matrices[name] for name in in_round], ranks))
+        for name, stack in matrices.items():
+            if stack.dim() == 3:
+                self._add([name], _Stack([stack]))
+
+    def _add(self, names: Sequence[str], round_: "_Shards") -> None:
+        self._rounds.append(round_)
+        momenta = round_.split(round_.momentum)
+        for name, matrix, rows in zip(names, round_.matrices, momenta, strict=True):
+            self.state[name] = {"momentum_buffer": sharded_like(matrix, rows)}
 
     def step(self, lr: float) -> None:
         """Update the weights from their gradients. Every rank must call this."""
@@ -84,21 +93,14 @@ class Muon:
             foreach.copy_(shards, round_.split(weights))
 
 
-class _Round:
-    """One matrix for each rank, or fewer. This rank's rows of them are kept in flat tensors."""
+class _Shards:
+    """Parameters that are updated together. This rank's rows of them are kept in flat tensors."""
 
-    def __init__(self, matrices: Sequence[DTensor], ranks: dist.ProcessGroup) -> None:
+    def __init__(self, matrices: Sequence[DTensor]) -> None:
         self.matrices = matrices
-        self._ranks = ranks
         self._shard_shapes = [local_rows(matrix).shape for matrix in matrices]
         self._shard_numels = [shape.numel() for shape in self._shard_shapes]
         self.momentum = torch.zeros(sum(self._shard_numels), device=matrices[0].device)
-
-        rank, size = ranks.rank(), ranks.size()
-        self._owned_shape = matrices[rank].shape if rank < len(matrices) else torch.Size([0, 0])
-        rows, columns = self._owned_shape
-        self._numel_to_owner = self._shard_numels + [0] * (size - len(matrices))
-        self._numel_from_rank = [len(rows_of(rows, other, size)) * columns for other in range(size)]
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return a view of this rank's rows of each matrix."""
@@ -107,6 +109,32 @@ class _Round:
 
     def orthogonalize(self, own_rows: Tensor) -> Tensor:
         """Take this rank's rows of the matrices, and return its rows of their updates."""
+        raise NotImplementedError
+
+
+class _Stack(_Shards):
+    """One stack, of which this rank has some whole matrices."""
+
+    def orthogonalize(self, own_rows: Tensor) -> Tensor:
+        for matrix in self.split(own_rows)[0]:
+            # A kernel may round by its input's alignment, and a copy has the same on every rank.
+            matrix.copy_(_scaled_update(matrix.clone()))
+        return own_rows
+
+
+class _Round(_Shards):
+    """One matrix for each rank, or fewer."""
+
+    def __init__(self, matrices: Sequence[DTensor], ranks: dist.ProcessGroup) -> None:
+        super().__init__(matrices)
+        self._ranks = ranks
+        rank, size = ranks.rank(), ranks.size()
+        self._owned_shape = matrices[rank].shape if rank < len(matrices) else torch.Size([0, 0])
+        rows, columns = self._owned_shape
+        self._numel_to_owner = self._shard_numels + [0] * (size - len(matrices))
+        self._numel_from_rank = [len(rows_of(rows, other, size)) * columns for other in range(size)]
+
+    def orthogonalize(self, own_rows: Tensor) -> Tensor:
         whole = self._exchange(own_rows, self._numel_to_owner, self._numel_from_rank)
         if whole.numel():
             whole = _scaled_update(whole.view(self._owned_shape)).flatten()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ft.base.errors import InputError
@@ -24,10 +24,15 @@ class Optimizer:
         config: The optimizer and its settings. The learning rate is given to each `step`.
         blocks: Needed for Muon, which updates the matrices in these modules. AdamW updates all
             other parameters, such as embeddings, the head, gains and biases.
+        experts: Parameters with the shape `(expert, row, column)`, whose matrices Muon updates too.
     """
 
     def __init__(
-        self, model: nn.Module, config: OptimConfig, blocks: Iterable[nn.Module] = ()
+        self,
+        model: nn.Module,
+        config: OptimConfig,
+        blocks: Iterable[nn.Module] = (),
+        experts: Iterable[Tensor] = (),
     ) -> None:
         self._config = config
         self._parameters: dict[str, DTensor] = {}
@@ -36,9 +41,16 @@ class Optimizer:
                 assert isinstance(parameter, DTensor)
                 self._parameters[name] = parameter
 
-        for_muon = self._parameters_for_muon(blocks)
+        for_muon = self._parameters_for_muon(blocks, set(experts))
+        # It has no state for a frozen parameter, and Muon would go on moving a matrix that freezes.
+        self._must_stay = [
+            (name, parameter, parameter.requires_grad)
+            for name, parameter in model.named_parameters()
+            if name in for_muon or not parameter.requires_grad
+        ]
         for_adamw = {name: p for name, p in self._parameters.items() if name not in for_muon}
-        self._adamw = AdamW(for_adamw, config)
+        embeddings = [each.weight for each in model.modules() if isinstance(each, nn.Embedding)]
+        self._adamw = AdamW(for_adamw, config, () if config.decay_embeddings else embeddings)
         self._state = self._adamw.state
         self._muon = None
         if for_muon:
@@ -46,7 +58,9 @@ class Optimizer:
             self._muon = Muon(for_muon, config, dtype)
             self._state = self._adamw.state | self._muon.state
 
-    def _parameters_for_muon(self, blocks: Iterable[nn.Module]) -> dict[str, DTensor]:
+    def _parameters_for_muon(
+        self, blocks: Iterable[nn.Module], experts: set[Tensor]
+    ) -> dict[str, DTensor]:
         if self._config.name == "adamw":
             return {}
         if self._config.name != "muon":
@@ -55,7 +69,7 @@ class Optimizer:
         matrices = {
             name: parameter
             for name, parameter in self._parameters.items()
-            if parameter in in_blocks and parameter.dim() == 2
+            if parameter in experts or (parameter in in_blocks and parameter.dim() == 2)
         }
         if not matrices:
             raise InputError(
@@ -67,6 +81,12 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float, grad_norm: float) -> None:
         """Clip the gradients, whose norm is `grad_norm`, and update the weights."""
+        for name, parameter, is_trained in self._must_stay:
+            if parameter.requires_grad != is_trained:
+                raise InputError(
+                    f"ft.Optimizer cannot follow {name}, whose requires_grad has changed. To "
+                    "freeze and thaw as the run goes on, use an optimizer of torch.optim"
+                )
         gradients = gradients_of(self._parameters.values())
         clip_([gradient.to_local() for gradient in gradients], grad_norm, self._config.clip)
         self._adamw.step(lr)

@@ -22,6 +22,7 @@ class OptimConfig:
         name: `adamw`, or `muon` for Muon on the blocks' matrices and AdamW on the rest.
         muon_lr_ratio: Muon's learning rate, as a multiple of AdamW's.
         muon_momentum: The decay of Muon's momentum.
+        decay_embeddings: Whether the weight decay applies to embeddings, and so to a tied head.
     """
 
     lr: float = 3e-3
@@ -37,6 +38,7 @@ class OptimConfig:
     name: str = "adamw"
     muon_lr_ratio: float = 1.0
     muon_momentum: float = 0.95
+    decay_embeddings: bool = True
 
 
 def learning_rate(config: OptimConfig, step: float, steps: int) -> float:

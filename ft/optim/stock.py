@@ -18,6 +18,7 @@ from ft.base.call_order import Call, CallOrder
 from ft.base.errors import InputError
 from ft.parallel import foreach
 from ft.parallel.grad_norm import gradients_of
+from ft.parallel.group import Group
 from ft.parallel.sharding import local_rows
 
 # Unless they are fused, these give the same bits on any number of ranks. A test checks each one.
@@ -37,84 +38,160 @@ Options = dict[str, Any]  # of one parameter group, such as {"lr": 0.01}
 
 
 class OptimizerState:
-    """One optimizer's state, under the names of the model's parameters."""
+    """One optimizer's state, under the names of the model's parameters.
+
+    Args:
+        name: Its name in the loop's state.
+        optimizer: The optimizer, as the loop has built it.
+        model: The sharded model.
+        saved_changes: What `changes` returned for the checkpoint that is about to be loaded.
+        group: The ranks.
+        warn: Shows a warning to the user.
+    """
 
     def __init__(
-        self, name: str, optimizer: optim.Optimizer, model: nn.Module, warn: Callable[[str], None]
+        self,
+        name: str,
+        optimizer: optim.Optimizer,
+        model: nn.Module,
+        saved_changes: Mapping[str, Any],
+        group: Group,
+        warn: Callable[[str], None],
     ) -> None:
         self.optimizer = optimizer
         self._warn = warn
         self._name = name
-        names: dict[Tensor, str] = {p: p_name for p_name, p in model.named_parameters()}
-        parameters = _parameters_of(optimizer)
-        if any(parameter not in names for parameter in parameters):
-            raise InputError(
-                f"{name} has parameters that are not the sharded model's. Make the optimizer after "
-                "session.shard(), from model.parameters()"
-            )
-        self._parameters = {names[parameter]: parameter for parameter in parameters}
-        self._built_with = [
-            {key: value for key, value in group.items() if not isinstance(value, Tensor)}
-            for group in self._options()
-        ]
+        self._names: dict[Tensor, str] = {p: p_name for p_name, p in model.named_parameters()}
+        added_groups = {int(n): added for n, added in saved_changes.get("groups", {}).items()}
+        first_groups = self._options()[: min(added_groups, default=None)]
+        self._built_with = [_without_tensors(options) for options in first_groups]
+        for number, added in added_groups.items():
+            if number == len(optimizer.param_groups):  # unless the loop has added it by itself
+                self._add_group(model, **added)
+
         # These tensors describe the state, and take a checkpoint's values. A run that starts at
         # step 0 never uses them, so its first update is exactly that of a new optimizer.
-        self._template = dict(zip(self._parameters, self._state_after_a_step(), strict=True))
-        self._awaiting_state = [name for name, state in self._template.items() if state]
+        exceptions = set(saved_changes.get("exceptions", ()))
+        parameters = self._parameters()
+        with_state = {
+            p for name, p in parameters.items() if p.requires_grad != (name in exceptions)
+        }
+        self._template = dict(zip(parameters, self._trial_state(with_state, group), strict=True))
+        self._awaiting_state = {n: parameters[n] for n, state in self._template.items() if state}
 
-    def _state_after_a_step(self) -> list[dict[str, Any]]:
-        """Each parameter's state in a copy of the optimizer that has made one step."""
-        stand_ins = {id(p): _zeros_with_gradient(p) for p in _parameters_of(self.optimizer)}
+    def _parameters(self) -> dict[str, Tensor]:
+        parameters = _parameters_of(self.optimizer)
+        if any(parameter not in self._names for parameter in parameters):
+            raise InputError(
+                f"{self._name} has parameters that are not the sharded model's. Make the optimizer "
+                "after session.shard(), from model.parameters()"
+            )
+        return {self._names[parameter]: parameter for parameter in parameters}
+
+    def _add_group(self, model: nn.Module, params: list[str], **options: Any) -> None:
+        parameters: list[Any] = [model.get_parameter(name) for name in params]
+        if "param_names" in self.optimizer.param_groups[0]:
+            parameters = list(zip(params, parameters, strict=True))
+        self.optimizer.add_param_group({"params": parameters, **options})
+
+    def _trial_state(self, with_state: set[Tensor], group: Group) -> list[dict[str, Any]]:
+        """Each parameter's state in a copy of the optimizer, after one step on `with_state`."""
+        parameters = _parameters_of(self.optimizer)
+        stand_ins = {id(p): _zeros(p, has_gradient=p in with_state) for p in parameters}
         trial = copy.deepcopy(self.optimizer, memo=stand_ins)  # it has none of the hooks
         for attribute, value in vars(self.optimizer).items():
             # A scheduler replaces `step` with a wrapper that still points at the original.
             if attribute != "step":
                 vars(trial).setdefault(attribute, value)
+        problem = None
         try:
             trial.step()
-        except (TypeError, NotImplementedError) as error:
-            kind = type(trial).__name__
-            if not _is_fused(trial):
-                raise InputError(f"{self._name}: {kind} cannot update shards: {error}") from error
-            self._warn(f"this torch has no fused {kind} for shards, so {self._name} runs unfused")
-            for group in self.optimizer.param_groups:
-                group["fused"] = False
-            return self._state_after_a_step()
-        return [trial.state.get(parameter, {}) for parameter in _parameters_of(trial)]
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, RuntimeError) as error:
+            problem = str(error).partition("\n")[0]
+        # If the error came because another rank has died, this fails too, and the workers restart.
+        problem = next(filter(None, group.gather(problem)), None)
+        if problem is None:
+            return [trial.state.get(parameter, {}) for parameter in _parameters_of(trial)]
+
+        kind = type(trial).__name__
+        if not _is_fused(trial):
+            raise InputError(
+                f"{self._name}: {kind} cannot update shards. Use one that treats each value by "
+                f"itself, such as AdamW. torch says: {problem}"
+            )
+        self._warn(f"this torch has no fused {kind} for shards, so {self._name} runs unfused")
+        for options in self.optimizer.param_groups:
+            options["fused"] = False
+        return self._trial_state(with_state, group)
 
     def free_template(self) -> None:
         """Before an update: make room for the state that the optimizer is about to create."""
         self._template = {}
 
     def check_state_exists(self) -> None:
-        """After a step: refuse if a parameter still has no state, since it could not be saved."""
-        for name in self._awaiting_state:
-            if not self.optimizer.state.get(self._parameters[name]):
+        """After the first step: refuse if a trained parameter has got no state."""
+        for name, parameter in self._awaiting_state.items():
+            if parameter.requires_grad and not self.optimizer.state.get(parameter):
                 raise InputError(
                     f"{self._name} has no state for {name} after the first step. Call "
                     "optimizer.step() before step.log(), with no zero_grad() just before it, and "
                     "freeze parameters that get no gradient"
                 )
-        self._awaiting_state = []
+        self._awaiting_state = {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def layout(self) -> tuple[int, list[str]]:
+        """Return a value that changes whenever `state_dict` gains or loses a tensor."""
+        return len(self.optimizer.param_groups), list(self._state())
+
+    def changes(self) -> dict[str, Any]:
+        """Return what a restore must know before it can make this optimizer's tensors.
+
+        That is each group that the loop has added, and the exceptions to the rule that just the
+        trained parameters have state.
+        """
+        changes: dict[str, Any] = {}
+        for number in range(len(self._built_with), len(self.optimizer.param_groups)):
+            names = [self._names[p] for p in self.optimizer.param_groups[number]["params"]]
+            options = _without_tensors(self._options()[number])
+            changes.setdefault("groups", {})[str(number)] = {"params": names, **options}
+        if state := self._state():
+            for name, parameter in self._parameters().items():
+                if parameter.requires_grad != (name in state):
+                    changes.setdefault("exceptions", []).append(name)
+        return changes
+
+    def _state(self) -> dict[str, dict[str, Any]]:
         state = {}
-        for name, parameter in self._parameters.items():
+        for name, parameter in self._parameters().items():
             if values := self._template.get(name) or self.optimizer.state.get(parameter):
                 state[name] = values
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
         groups = {str(number): group for number, group in enumerate(self._options())}
-        return {"state": state, "param_groups": groups, "built_with": self._built_with}
+        return {"state": self._state(), "param_groups": groups, "built_with": self._built_with}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        parameters = self._parameters()
         for name, values in state["state"].items():
-            self.optimizer.state[self._parameters[name]] = values
-        for number, group in enumerate(self.optimizer.param_groups):
-            saved = state["param_groups"][str(number)]
-            new_keys = self._newly_set(saved, state["built_with"][number], self._built_with[number])
+            self.optimizer.state[parameters[name]] = values
+        groups, saved_groups = self.optimizer.param_groups, state["param_groups"]
+        if len(groups) != len(saved_groups):
+            raise InputError(
+                f"{self._name} has {len(groups)} parameter groups, and the checkpoint has "
+                f"{len(saved_groups)}. Undo that change, or start a new run"
+            )
+        built = dict(enumerate(zip(state["built_with"], self._built_with, strict=False)))
+        for number, group in enumerate(groups):
+            saved = saved_groups[str(number)]
+            new_keys = self._newly_set(saved, *built[number]) if number in built else set()
             for key, value in saved.items():
                 if key not in new_keys:
                     group[key] = tuple(value) if type(group.get(key)) is tuple else value
         self._template = {}
+        self._awaiting_state = {}
 
     def _options(self) -> list[Options]:
         """Each parameter group's options as they are now, with lists in place of tuples."""
@@ -149,13 +226,24 @@ class OptimizerState:
 
 
 class StockOptimizers:
-    """All the `torch.optim` optimizers in a loop's state, and the checks on how they are used."""
+    """All the `torch.optim` optimizers in a loop's state, and the checks on how they are used.
+
+    Attributes:
+        parts: Each one's `OptimizerState`, by its name in the loop's state.
+        depend_on_size: Whether some update so far may have given other bits on other ranks. Only
+            rank 0 notices `clip_grad_norm_`.
+    """
 
     def __init__(
-        self, state: Mapping[str, Any], model: nn.Module, warn: Callable[[str], None]
+        self,
+        state: Mapping[str, Any],
+        model: nn.Module,
+        saved_changes: Mapping[str, Any],
+        group: Group,
+        warn: Callable[[str], None],
     ) -> None:
         self.parts = {
-            name: OptimizerState(name, part, model, warn)
+            name: OptimizerState(name, part, model, saved_changes.get(name, {}), group, warn)
             for name, part in state.items()
             if isinstance(part, optim.Optimizer)
         }
@@ -163,7 +251,7 @@ class StockOptimizers:
         self._parameters = list(model.parameters())
         self._warn = warn
         self._noted_peaks: Tensor | None = None
-        self._has_warned_of_gradients = False
+        self._layout = self._present_layout()
         for part in self.parts.values():
             if kind := _untested_kind(part.optimizer):
                 self.depend_on_size = True
@@ -176,11 +264,25 @@ class StockOptimizers:
         for part in self.parts.values():
             part.check_state_exists()
 
+    def have_new_layout(self) -> bool:
+        """Return whether the state has gained or lost a tensor since the last call."""
+        before = self._layout
+        self._layout = self._present_layout()
+        return self._layout != before
+
+    def _present_layout(self) -> list[object]:
+        return [part.layout() for part in self.parts.values()]
+
     def note_gradients(self) -> None:
         """Remember the gradients as they are, to notice if the loop changes them by itself."""
         # Only rank 0 looks, as it has rows of every gradient and is the one that warns.
-        if self.parts and not self._has_warned_of_gradients and dist.get_rank() == 0:
+        if self.parts and dist.get_rank() == 0:
             self._noted_peaks = self._gradient_peaks()
+
+    def gradients_have_changed(self) -> bool:
+        """Return whether the gradients differ from those that were noted, if any were."""
+        noted = self._noted_peaks
+        return noted is not None and not torch.equal(noted, self._gradient_peaks())
 
     @contextlib.contextmanager
     def watching(self, order: CallOrder) -> Iterator[None]:
@@ -201,30 +303,34 @@ class StockOptimizers:
             yield
 
     def _warn_if_gradients_changed(self) -> None:
-        noted = self._noted_peaks
+        have_changed = self.gradients_have_changed()
         self._noted_peaks = None  # an optimizer may change the gradients too, so compare only once
-        if noted is not None and not torch.equal(noted, self._gradient_peaks()):
-            self._has_warned_of_gradients = True
+        if have_changed:
+            self.depend_on_size = True
             self._warn(
                 "the loop changes its gradients before the update. If it uses clip_grad_norm_, its "
-                "bits depend on the number of ranks; step.clip(max_norm) keeps them"
+                "bits depend on the number of ranks and replicas; step.clip(max_norm) keeps them"
             )
 
     def _gradient_peaks(self) -> Tensor:
         """The largest values in the first and the last gradient. Clipping would scale them."""
         gradients = gradients_of(self._parameters)
-        shards = [local_rows(gradient) for gradient in (gradients[0], gradients[-1])]
-        return foreach.largest_magnitudes(shards)
+        shards = [local_rows(gradient) for gradient in gradients[:1] + gradients[-1:]]
+        return foreach.largest_magnitudes(shards) if shards else torch.empty(0)
 
 
 def _parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _zeros_with_gradient(parameter: Tensor) -> nn.Parameter:
+def _without_tensors(options: Options) -> Options:
+    return {key: value for key, value in options.items() if not isinstance(value, Tensor)}
+
+
+def _zeros(parameter: Tensor, has_gradient: bool) -> nn.Parameter:
     """A stand-in for a parameter. One tensor of zeros is both its value and its gradient."""
-    zeros = nn.Parameter(torch.zeros_like(parameter), parameter.requires_grad)
-    zeros.grad = zeros.detach() if parameter.requires_grad else None
+    zeros = nn.Parameter(torch.zeros_like(parameter), has_gradient)
+    zeros.grad = zeros.detach() if has_gradient else None
     return zeros
 
 

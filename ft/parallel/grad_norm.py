@@ -22,7 +22,6 @@ from torch.distributed.tensor import DTensor
 
 from ft.parallel import device, foreach
 from ft.parallel.group import Group
-from ft.parallel.sharding import replicas_of
 
 _BUNDLE_NUMEL = 1 << 20  # small tensors share a bundle up to this size. It enters the bits.
 _ROW_NUMEL = 1 << 14  # bundles are padded to whole rows of this length. It does not enter the bits.
@@ -56,18 +55,11 @@ class Squares:
     Args:
         shards: This rank's shards of some fp32 tensors.
         whole_numels: The sizes of the whole tensors.
-        group: The ranks.
-        is_copy: Under HSDP, whether this rank is in a further replica, whose values do not count.
+        group: The ranks. Under HSDP, only the values of the first replica count.
     """
 
     @torch.no_grad()
-    def __init__(
-        self,
-        shards: Sequence[Tensor],
-        whole_numels: Sequence[int],
-        group: Group,
-        is_copy: bool = False,
-    ) -> None:
+    def __init__(self, shards: Sequence[Tensor], whole_numels: Sequence[int], group: Group) -> None:
         numels = tuple(shard.numel() for shard in shards)
         layout = _layout(numels, tuple(whole_numels), group.device)
         peaks = _peaks(shards, layout, group)
@@ -80,16 +72,15 @@ class Squares:
         peak_bits, self._shifts, row_sums = on_host.split([count, count, len(on_host) - 2 * count])
         self._largest = float(peak_bits.max().int().view(torch.float32))
         self.sums = torch.zeros(count, dtype=torch.int64)
-        if not is_copy:
+        if group.replica == 0:
             self.sums.index_add_(0, layout.bundle_of_row_on_host, row_sums)
 
     @classmethod
     @torch.no_grad()
     def of_gradients(cls, gradients: Sequence[DTensor], group: Group) -> "Squares":
-        ranks_in_a_replica = group.size // replicas_of(gradients)
         shards = [gradient.to_local() for gradient in gradients]
         whole_numels = [gradient.numel() for gradient in gradients]
-        return cls(shards, whole_numels, group, is_copy=group.rank >= ranks_in_a_replica)
+        return cls(shards, whole_numels, group)
 
     def norm(self) -> float:
         if not math.isfinite(self._largest):

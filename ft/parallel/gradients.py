@@ -1,7 +1,7 @@
 """Accumulating a step's gradient over its micro-batches, on any number of ranks.
 
 On several ranks, `ordered_reduce.py` does the adding. On one, FSDP adds each micro-batch to `.grad`
-in their order, and only the runs of `parallel.sum_group` are left to add here.
+in their order, and only the sums of `parallel.sum_group` are left to add here.
 """
 
 import contextlib
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ft.parallel import foreach, model_checks
+from ft.parallel.config import NEW_RUNS_SUM_GROUP, ParallelConfig
 from ft.parallel.group import Group
 from ft.parallel.ordered_reduce import OrderedSum
-from ft.parallel.sharding import ParallelConfig, local_rows, units
-from ft.parallel.sum_plan import RoundPlan, plan_round
+from ft.parallel.sharding import follow_requires_grad, local_rows, units
+from ft.parallel.sum_plan import Round, SumPlan, plan_sum
 
 
 class Gradients:
@@ -40,28 +41,47 @@ class Gradients:
         self._config = config
         self._group = group
         self._nodes = group.nodes or (0,) * group.size
+        self._sum_group = config.sum_group or NEW_RUNS_SUM_GROUP
         self._units = units(model)
-        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._all_parameters = list(model.parameters())
+        self._hooks = contextlib.ExitStack()  # those that depend on which parameters are trained
         self._count = 0  # of the step's micro-batches
         self._is_idle = False  # whether this rank's micro-batch in this round is to be dropped
         self._ordered_sums: list[OrderedSum] = []
         self._set_aside: dict[Tensor, Tensor | None] = {}  # each parameter's sum, until `add`
-        self._finished_runs: dict[Tensor, Tensor] = {}  # on a single rank, the runs so far
+        self._totals: dict[Tensor, Tensor] = {}  # on a single rank, of the finished sum groups
 
         is_ordered = config.reduce == "ordered"
-        self._adds_runs_here = is_ordered and config.sum_group > 1 and group.size == 1
+        self._adds_groups_here = is_ordered and self._sum_group > 1 and group.size == 1
         self._buffers = model_checks.BufferCheck(model, is_ordered, warn)
-        self._usage = model_checks.UsageCheck(model, is_ordered, group)
-        if group.size == 1:  # FSDP has nothing to reduce, and would not call our collective
+        if group.size > 1:  # otherwise FSDP has nothing to reduce, and calls no collective
+            for unit in self._units:
+                # Ask for plain sums. FSDP's mean would divide by the world size.
+                unit.set_gradient_divide_factor(1.0)
+                unit.set_force_sum_reduction_for_comms(True)
+        self._prepare_trained_parameters()
+
+    def follow_freezing(self) -> None:
+        """Before a step: adapt to any parameter that the loop has frozen or thawed."""
+        if self._are_trained == [parameter.requires_grad for parameter in self._all_parameters]:
             return
-        for unit in self._units:
-            # Ask for plain sums. FSDP's mean would divide by the world size.
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-        if is_ordered:
+        model_checks.check_trained_types(self._model)
+        for parameter in self._parameters:
+            parameter.grad = None
+        follow_requires_grad(self._model)
+        self._hooks.close()
+        self._prepare_trained_parameters()
+
+    def _prepare_trained_parameters(self) -> None:
+        self._are_trained = [parameter.requires_grad for parameter in self._all_parameters]
+        self._parameters = [p for p in self._all_parameters if p.requires_grad]
+        is_ordered = self._config.reduce == "ordered"
+        self._usage = model_checks.UsageCheck(self._model, is_ordered, self._group, self._hooks)
+        if is_ordered and self._group.size > 1:
             self._replace_reduce_scatters()
 
     def _replace_reduce_scatters(self) -> None:
+        self._ordered_sums = []
         taken: set[Tensor] = set()
         # The blocks come first, because the root owns only the parameters that no block has.
         for unit in reversed(self._units):
@@ -69,27 +89,35 @@ class Gradients:
             own = {n: p for n, p in unit.named_parameters() if p.requires_grad and p not in taken}
             taken.update(own.values())
             ordered_sum = OrderedSum(self._group, sum(map(_padded_shard_numel, own.values())))
-            unit.set_custom_reduce_scatter(ordered_sum)  # type: ignore[arg-type]
+            if self._group.shards > 1:
+                unit.set_custom_reduce_scatter(ordered_sum)  # type: ignore[arg-type]
+            else:
+                unit.set_all_reduce_hook(ordered_sum.in_place)
             if own:
                 hook = functools.partial(_note_gradient_dtype, ordered_sum, next(iter(own)))
-                unit.register_forward_pre_hook(hook)
+                self._hooks.enter_context(unit.register_forward_pre_hook(hook))
             self._ordered_sums.append(ordered_sum)
+
+    def plan(self, count: int) -> SumPlan:
+        """Return which rank computes which of a step's `count` micro-batches."""
+        # The bits of FSDP's own sum depend on who has which, so its ranks always take turns.
+        replicas = self._group.replicas if self._config.reduce == "ordered" else 1
+        return plan_sum(self._nodes, count, self._sum_group, replicas)
 
     def micro_batches(self, count: int) -> Iterator[int]:
         """Yield the numbers of this rank's micro-batches, of `count`. Call `add` once for each."""
         self._count = count
-        group = self._group
-        share = group.share(count)
+        plan = self.plan(count)
+        numbers = plan.numbers(self._group.rank)
         with self._buffers.checking():
-            for round_, number in enumerate(share):
-                first = round_ * group.size
-                self._is_idle = first + group.rank >= count
-                plan = plan_round(self._nodes, first, count, self._config.sum_group)
-                self._begin_round(plan, is_first=round_ == 0, is_last=round_ == len(share) - 1)
-                yield number
-                if self._adds_runs_here and not plan.ends_inside_a_run:
-                    self._finish_run()
-        for parameter, gradient in self._finished_runs.items():
+            for index, number in enumerate(numbers):
+                self._is_idle = number >= count
+                is_last = index == len(numbers) - 1
+                self._begin_round(plan.rounds[index], is_first=index == 0, is_last=is_last)
+                yield 0 if self._is_idle else number
+                if self._adds_groups_here and (is_last or (number + 1) % self._sum_group == 0):
+                    self._finish_group()
+        for parameter, gradient in self._totals.items():
             parameter.grad = gradient
         self._end_rounds()
 
@@ -102,35 +130,39 @@ class Gradients:
         buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
         self._count = count
         self._is_idle = False
-        plan = plan_round(self._nodes, first=0, count=1, sum_group=1)  # the least traffic
-        for round_, number in enumerate(numbers):
-            self._begin_round(plan, is_first=round_ == 0, is_last=round_ == len(numbers) - 1)
+        (round_,) = plan_sum(self._nodes, 1, 1).rounds  # one micro-batch has the least traffic
+        for index, number in enumerate(numbers):
+            self._begin_round(
+                round_, is_first=index == 0, is_last=index == len(numbers) - 1, is_repeat=True
+            )
             yield number
         self._end_rounds()
         for name, before in buffers.items():  # running statistics must not count these passes
             self._model.get_buffer(name).copy_(before)
 
-    def _finish_run(self) -> None:
-        """On a single rank, move the run that `.grad` holds into the sum of the finished runs."""
+    def _finish_group(self) -> None:
+        """On a single rank, add the sum group's sum in `.grad` to the step's total."""
         totals = []
-        runs = []
+        sums = []
         for parameter in self._parameters:
             if parameter.grad is None:
                 continue
-            if parameter in self._finished_runs:
-                totals.append(local_rows(self._finished_runs[parameter]))
-                runs.append(local_rows(parameter.grad))
+            if parameter in self._totals:
+                totals.append(local_rows(self._totals[parameter]))
+                sums.append(local_rows(parameter.grad))
             else:
-                self._finished_runs[parameter] = parameter.grad
+                self._totals[parameter] = parameter.grad
             parameter.grad = None
-        foreach.add_(totals, runs)
+        foreach.add_(totals, sums)
 
     def _end_rounds(self) -> None:
-        self._finished_runs = {}
+        self._totals = {}
         for ordered_sum in self._ordered_sums:
             ordered_sum.forget()
 
-    def _begin_round(self, plan: RoundPlan, is_first: bool, is_last: bool) -> None:
+    def _begin_round(
+        self, round_: Round, is_first: bool, is_last: bool, is_repeat: bool = False
+    ) -> None:
         # FSDP adds each round's result to `.grad`. An ordered sum already has the earlier rounds.
         # Any other sum is set aside, where a `zero_grad()` in the loop's body cannot clear it.
         if not is_first and not self._ordered_sums:
@@ -138,11 +170,12 @@ class Gradients:
         for parameter in self._parameters:
             parameter.grad = None
         for ordered_sum in self._ordered_sums:
-            ordered_sum.plan = plan
+            ordered_sum.round = round_
+            ordered_sum.ends_step = is_last and not is_repeat
         for unit in self._units:
             if self._config.zero == 2:  # the weights stay gathered until the step's last round
                 unit.set_reshard_after_backward(is_last, recurse=False)
-            if self._config.replicas > 1:  # the replicas add up their sums once a step
+            if self._config.reduce == "native":  # any replicas add up their sums once a step
                 unit.set_requires_all_reduce(is_last, recurse=False)
 
     def add(self, loss: Tensor, tokens: float | Tensor | None = None) -> None:

@@ -7,12 +7,13 @@ The rarer ones, `gather` and `lead`, use CPU tensors, so they never queue behind
 Their values are encoded as JSON, so nothing from the network is unpickled.
 """
 
+import functools
 import json
 import os
 import resource
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -46,6 +47,7 @@ class Group:
         device: The device that this rank computes on.
         node: The name of this rank's node.
         nodes: For each rank, the number of its node.
+        replicas: The copies of the model, under HSDP. Each is sharded over a range of ranks.
         shared_memory: The transport that replaces gloo, if all are CPU ranks on one machine.
     """
 
@@ -54,8 +56,8 @@ class Group:
     device: torch.device
     node: str
     nodes: tuple[int, ...] = ()
+    replicas: int = 1
     shared_memory: SharedMemoryTransport | None = None
-    _meshes: dict[int, DeviceMesh] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def join(
@@ -103,7 +105,8 @@ class Group:
         """Leave the process group. The device stays claimed, so the process can `connect` again."""
         if self.shared_memory:
             self.shared_memory.close()
-        self._meshes.clear()
+        for cached in "replica_mesh", "hybrid_mesh":
+            vars(self).pop(cached, None)
         dist.destroy_process_group()
 
     @property
@@ -115,11 +118,46 @@ class Group:
     def ranks_on_node(self) -> int:
         return self.nodes.count(self.nodes[self.rank])
 
-    def mesh(self, replicas: int) -> DeviceMesh:
-        """FSDP's device mesh. It is kept, or each rollback would leave process groups behind."""
-        if replicas not in self._meshes:
-            self._meshes[replicas] = _make_mesh(self.device.type, replicas)
-        return self._meshes[replicas]
+    @property
+    def shards(self) -> int:
+        """The number of ranks in a replica."""
+        return self.size // self.replicas
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.shards
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.shards
+
+    # The meshes are kept, or each rollback would leave process groups behind.
+
+    @functools.cached_property
+    def replica_mesh(self) -> DeviceMesh:
+        """The ranks of this rank's replica."""
+        return DeviceMesh.from_group(self.within_replica, self.device.type)
+
+    @functools.cached_property
+    def hybrid_mesh(self) -> DeviceMesh:
+        """All ranks, by replica and shard, as FSDP's own HSDP needs them."""
+        if self.replicas == 1:
+            return self.replica_mesh
+        grid = torch.arange(self.size).view(self.replicas, -1)
+        # init_device_mesh would give its groups a timeout, which could fire before the watchdog.
+        groups = [dist.new_subgroups_by_enumeration(g.tolist(), TIMEOUT)[0] for g in (grid.T, grid)]
+        names = "replica", "shard"
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=names)
+
+    @property
+    def within_replica(self) -> dist.ProcessGroup:
+        assert dist.group.WORLD
+        return dist.group.WORLD if self.replicas == 1 else self.hybrid_mesh.get_group("shard")
+
+    @property
+    def across_replicas(self) -> dist.ProcessGroup:
+        """The ranks that have this rank's shard."""
+        return self.hybrid_mesh.get_group("replica")
 
     def gather(self, value: T) -> list[T]:
         """Give every rank each rank's value, in rank order. A value must be fit for JSON."""
@@ -145,30 +183,24 @@ class Group:
         """
         return value_of(self.broadcast(outcome_of(action) if self.rank == 0 else None))
 
-    def share(self, count: int, rank: int | None = None) -> list[int]:
-        """This rank's, or `rank`'s, share of `count` items. In round r it is `r * size + rank`.
-
-        FSDP needs every rank in every pass. So a rank that has no item in the last round gets item
-        0 again, and `exchange_rows` drops that result.
-        """
-        rounds = -(-count // self.size)
-        items = range(self.rank if rank is None else rank, rounds * self.size, self.size)
-        return [item if item < count else 0 for item in items]
-
     def exchange_rows(
-        self, rows: Tensor, count: int, *votes: bool, counts: Sequence[Tensor] = ()
+        self,
+        rows: Tensor,
+        numbers: Sequence[int],
+        count: int,
+        *votes: bool,
+        counts: Sequence[Tensor] = (),
     ) -> tuple[Tensor, list[bool]]:
         """Give every rank all `count` rows, in order and in fp64, and the outcome of some votes.
 
-        `rows` are this rank's results for its `share`.
+        `rows` are this rank's, and `numbers` say where they belong.
 
         The values arrive unchanged, since the all-reduce adds only zeros to their bit patterns. A
         vote comes back true if it was true on any rank. `counts` are further tensors for
         `add_counts`, which travel in the same message.
         """
         table = torch.zeros(count, rows.size(1), dtype=torch.float64)
-        own_rows = table[self.rank :: self.size]
-        own_rows.copy_(rows[: len(own_rows)])
+        table[list(numbers)] = rows.double()
         ayes = torch.tensor(votes, dtype=torch.int64)
         self.add_counts([table.view(-1).view(torch.int64), ayes, *counts])
         return table, ayes.bool().tolist()
@@ -241,12 +273,3 @@ def _store() -> dist.Store:
         # for each attempt hides them. That works only on one node, as each agent has its own count.
         store = dist.PrefixStore(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
     return store
-
-
-def _make_mesh(device_type: str, replicas: int) -> DeviceMesh:
-    if replicas == 1:
-        return DeviceMesh.from_group(dist.group.WORLD, device_type)  # type: ignore[arg-type]
-    grid = torch.arange(dist.get_world_size()).view(replicas, -1)
-    # init_device_mesh would give its groups a timeout, which could fire before the watchdog does.
-    groups = [dist.new_subgroups_by_enumeration(g.tolist(), TIMEOUT)[0] for g in (grid.T, grid)]
-    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("replica", "shard"))

@@ -67,9 +67,13 @@ class UsageCheck:
     The ordered sum needs every parameter in every pass, since any two micro-batches may share a
     round on some number of ranks. FSDP's own sum needs only that every pass leaves out the same
     ones. Rank 0 sends those of its first pass, and each rank then checks its passes by itself.
+
+    It holds for the parameters that are trained now, until `hooks` is closed.
     """
 
-    def __init__(self, model: nn.Module, needs_all: bool, group: Group) -> None:
+    def __init__(
+        self, model: nn.Module, needs_all: bool, group: Group, hooks: contextlib.ExitStack
+    ) -> None:
         self._model = model
         self._needs_all = needs_all
         self._group = group
@@ -79,12 +83,13 @@ class UsageCheck:
         self._always_unused: set[str] | None = None
         if needs_all:
             for parameter in self._trained.values():
-                parameter.register_post_accumulate_grad_hook(self._with_gradient.add)
+                hook = parameter.register_post_accumulate_grad_hook(self._with_gradient.add)
+                hooks.enter_context(hook)
         elif group.size > 1:
             self._prefixes = {module: name for name, module in model.named_modules()}
             for unit in units(model):
                 assert isinstance(unit, nn.Module)
-                unit.register_forward_pre_hook(self._note_gathered_parameters)
+                hooks.enter_context(unit.register_forward_pre_hook(self._note_gathered_parameters))
 
     @contextlib.contextmanager
     def checking(self, loss: Tensor) -> Iterator[None]:
@@ -140,16 +145,21 @@ def leaves_of(loss: Tensor) -> Iterator[Tensor]:
                 to_visit.append(child)
 
 
-def check_before_sharding(model: nn.Module, has_init: bool, group: Group) -> None:
-    """Refuse a model that cannot be sharded, or whose first weights would not be well defined."""
+def check_trained_types(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 0:
-            raise InputError(f"FSDP cannot shard the scalar {name}; give it the shape (1,)")
         if parameter.requires_grad and parameter.dtype != torch.float32:
             raise InputError(
                 f"{name} is {parameter.dtype}, and trained weights must be fp32. Call "
                 'model.float() first. ParallelConfig(precision="bf16") makes the passes bf16'
             )
+
+
+def check_before_sharding(model: nn.Module, has_init: bool, group: Group) -> None:
+    """Refuse a model that cannot be sharded, or whose first weights would not be well defined."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 0:
+            raise InputError(f"FSDP cannot shard the scalar {name}; give it the shape (1,)")
+    check_trained_types(model)
     tensors = dict(named_tensors(model))
     on_meta = [name for name, tensor in tensors.items() if tensor.is_meta]
     if on_meta and not has_init:
@@ -161,11 +171,13 @@ def check_before_sharding(model: nn.Module, has_init: bool, group: Group) -> Non
         )
     # Each rank keeps only its own rows of its own copy, so the copies must be equal.
     hashes = {name: _hash(tensor) for name, tensor in tensors.items() if not tensor.is_meta}
-    for rank, theirs in enumerate(group.gather(hashes)):
-        if differing := [name for name in hashes if hashes[name] != theirs.get(name)]:
+    first = group.broadcast(hashes)
+    differing = [name for name in hashes | first if hashes.get(name) != first.get(name)]
+    for rank, names in enumerate(group.gather(differing[:1])):
+        if names:
             raise InputError(
-                f"{differing[0]} has other values on rank {rank} than on rank {group.rank}. Build "
-                "the model inside the training function, and set no seed that depends on the rank"
+                f"{names[0]} has other values on rank {rank} than on rank 0. Build the model "
+                "inside the training function, and set no seed that depends on the rank"
             )
 
 

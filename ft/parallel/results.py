@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ft.base.errors import InputError
 from ft.parallel.group import Group
+from ft.parallel.sum_plan import SumPlan
 
 Results = Mapping[str, Tensor]  # of one batch, all on one device
 
@@ -39,34 +40,37 @@ class ResultExchange:
     def exchange(
         self,
         computed: Mapping[int, Results],
-        count: int,
+        plan: SumPlan,
         *votes: bool,
         counts: Sequence[Tensor] = (),
     ) -> tuple[dict[str, Tensor], list[bool]]:
-        """Return each result of all `count` batches, and the outcome of the votes.
+        """Return each result of all the batches, and the outcome of the votes.
 
         Each result comes back as an fp64 tensor on the CPU, whose first dimension is the batch.
 
         Args:
             computed: The results of the batches that this rank has computed, by their numbers.
                 Those that are another rank's, as on an idle rank or in an audit, are left out.
-            count: The number of batches on all ranks together.
+            plan: Says which rank has which batch.
             votes: Each comes back true if it is true on any rank.
             counts: Further tensors for `Group.add_counts`, which travel in the same message.
         """
-        group = self._group
-        own = {number: computed[number] for number in range(group.rank, count, group.size)}
-        table, outcomes = group.exchange_rows(self._rows(own), count, *votes, counts=counts)
+        group, count = self._group, plan.count
+        numbers = [number for number in plan.numbers(group.rank) if number < count]
+        own = {number: computed[number] for number in numbers}
+        table, outcomes = group.exchange_rows(
+            self._rows(own), numbers, count, *votes, counts=counts
+        )
         hashes, lengths = table[:, :_HEADER].long().T.tolist()
         if len(set(hashes)) > 1:
             other = next(number for number in range(count) if hashes[number] != hashes[0])
             raise self._disagreement(own, other)
         if lengths[0] > self._room:  # this happens once, unless later batches have yet more values
             self._room = lengths[0]
-            table, _ = group.exchange_rows(self._rows(own), count)
+            table, _ = group.exchange_rows(self._rows(own), numbers, count)
 
         # An idle rank has computed batch 0, so every rank knows the shapes.
-        shapes = _shapes(computed[group.share(count)[0]])
+        shapes = _shapes(computed[plan.share(group.rank)[0]])
         values = table[:, _HEADER : _HEADER + lengths[0]]
         columns = values.split([shape.numel() for shape in shapes.values()], dim=1)
         return {
@@ -86,11 +90,11 @@ class ResultExchange:
 
     def _disagreement(self, own: Mapping[int, Results], other: int) -> InputError:
         """The error for a batch that differs from batch 0. Every rank must call this."""
-        group = self._group
-        described = group.gather({str(number): _describe(own[number]) for number in own})
+        ours = [(number, _describe(own[number])) for number in (0, other) if number in own]
+        described = dict(pair for theirs in self._group.gather(ours) for pair in theirs)
         return InputError(
-            f"{self._batch} 0 gives {described[0]['0']}, but {self._batch} {other} gives "
-            f"{described[other % group.size][str(other)]}. {self._advice}"
+            f"{self._batch} 0 gives {described[0]}, but {self._batch} {other} gives "
+            f"{described[other]}. {self._advice}"
         )
 
 

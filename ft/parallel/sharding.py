@@ -1,5 +1,6 @@
 """FSDP2, applied from outside to a model that was written for a single device."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -16,63 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ft.base.errors import InputError
 from ft.parallel import device
+from ft.parallel.config import ParallelConfig
 from ft.parallel.group import Group
 from ft.parallel.rng import seed_all
 from ft.parallel.shared_memory import SharedMemoryTransport
 
 Initialiser = Callable[[str, Tensor], object]
-
-
-@dataclass
-class ParallelConfig:
-    """How the model is sharded, and how its passes are computed.
-
-    Args:
-        zero: 3 frees gathered weights after each use. 2 keeps them for the whole step.
-        reduce: `ordered`, or `native` for FSDP's own sum, whose bits depend on the number of ranks.
-        replicas: For HSDP, the number of copies of the model. Each is sharded over adjacent ranks.
-        min_unit_mb: A smaller block is gathered together with the rest of the model.
-        precision: Of the forward and backward pass: `bf16`, `fp32`, or `auto` for bf16 on a GPU.
-        compile: Whether to use `torch.compile` on each block. `auto` does on a GPU.
-        activation_checkpointing: Whether to recompute each block in the backward pass. `auto` does
-            if the activations would fill a quarter of the GPU.
-        loss: `fused` compiles a GPT's head and loss together, and `plain` does not. `auto` is
-            `fused` on a GPU. In a loop of your own, the loss is yours and this has no effect.
-        transport: `auto`, or `gloo` to keep CPU ranks on one machine from using shared memory.
-        sum_group: The ordered sum adds the micro-batches in groups of so many, and then adds the
-            groups. If a group fills a node, that node sends one sum in place of all its gradients.
-    """
-
-    zero: int = 3
-    reduce: str = "ordered"
-    replicas: int = 1
-    min_unit_mb: float = 16.0
-    precision: str = "auto"
-    compile: bool | str = "auto"
-    activation_checkpointing: bool | str = "auto"
-    loss: str = "auto"
-    transport: str = "auto"
-    sum_group: int = 1
-
-    def compiles_blocks(self, on: torch.device) -> bool:
-        return device.is_gpu(on) if self.compile == "auto" else bool(self.compile)
-
-    def fuses_loss(self, on: torch.device) -> bool:
-        return device.is_gpu(on) if self.loss == "auto" else self.loss == "fused"
-
-    def compiles(self, on: torch.device) -> bool:
-        return self.compiles_blocks(on) or self.fuses_loss(on)
-
-    def problem(self, world_size: int | None = None) -> str | None:
-        """Why these settings cannot be used, in general or on so many ranks."""
-        if self.replicas > 1 and self.reduce == "ordered":
-            return (
-                f"parallel.replicas={self.replicas} sums in an order that depends on the ranks. "
-                "Add parallel.reduce=native, which keeps the bits only at one world size"
-            )
-        if world_size and world_size % self.replicas:
-            return f"parallel.replicas={self.replicas} does not divide the {world_size} ranks"
-        return None
 
 
 def shard(
@@ -94,16 +44,16 @@ def shard(
         group: The ranks to shard it over.
         activations: About how many values a micro-batch keeps for its backward pass.
     """
-    if problem := config.problem(group.size):
-        raise InputError(problem)
     dtype = device.compute_dtype(group.device, config.precision)
     recompute = config.activation_checkpointing
     if recompute == "auto":
         recompute = device.activations_are_large(group.device, activations * dtype.itemsize)
 
-    mesh = group.mesh(config.replicas)
+    # FSDP has no way to replace its all-reduce. So the ordered sum keeps the replicas from it.
+    mesh = group.replica_mesh if config.reduce == "ordered" else group.hybrid_mesh
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    for block in blocks:
+    uses = _uses_of_parameters(model)
+    for block in dict.fromkeys(blocks):
         if config.compiles_blocks(group.device):
             # Compiling only `forward` leaves FSDP's hooks outside the graph. The graph is then the
             # same on any number of ranks.
@@ -111,14 +61,31 @@ def shard(
         if recompute:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         # For a small block, a collective's fixed cost outweighs the memory that it would save.
-        if sum(p.nbytes for p in block.parameters()) >= config.min_unit_mb * 2**20:
+        is_large = sum(p.nbytes for p in block.parameters()) >= config.min_unit_mb * 2**20
+        # A weight belongs to one unit. If it is also used outside its block, that must be the root.
+        is_self_contained = all(uses[p] == n for p, n in _uses_of_parameters(block).items())
+        if is_large and is_self_contained:
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=config.zero == 3)
     # The backward pass begins with the root's weights, so they stay gathered after the forward.
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    if config.replicas == 1 and group.shared_memory:
+    if group.replicas == 1 and group.shared_memory:
         for unit in units(model):
             unit.set_custom_all_gather(_SharedMemoryAllGather(group.shared_memory))  # type: ignore[arg-type]
     _allocate_meta_tensors(model, group.device)
+
+
+def _uses_of_parameters(module: nn.Module) -> collections.Counter[Tensor]:
+    return collections.Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def follow_requires_grad(model: nn.Module) -> None:
+    """Make FSDP choose its types again. A unit that began frozen has none for its gradients.
+
+    FSDP has only private names for that.
+    """
+    for unit in units(model):
+        for parameter_group in unit._get_fsdp_state()._fsdp_param_groups:
+            parameter_group._init_mp_dtypes()
 
 
 def _allocate_meta_tensors(model: nn.Module, on: torch.device) -> None:
@@ -159,19 +126,60 @@ def initialise(tensors: Iterable[tuple[str, Tensor]], fill: Initialiser, seed: i
         fill: `fill(name, tensor)` writes the values of a whole tensor, in place, on the CPU.
         seed: The run's seed.
     """
-    for name, tensor in tensors:
+
+    def filled(name: str, tensor: Tensor, before: float) -> Tensor:
         seed_all(seed, "init", name)
-        # A NaN that is still there afterwards shows that `fill` has missed this tensor.
-        unfilled = math.nan if tensor.is_floating_point() else 0
-        whole = torch.full(tensor.shape, unfilled, dtype=tensor.dtype)
+        whole = torch.full(tensor.shape, before, dtype=tensor.dtype)
         fill(name, whole)
-        if whole.isnan().any():
-            raise InputError(f"the initial values of {name} were not filled in, or hold a NaN")
+        return whole
+
+    for name, tensor in tensors:
+        if tensor.is_floating_point():
+            whole = filled(name, tensor, math.nan)
+            is_missed = bool(whole.isnan().any())
+        else:  # it has no NaN, but a value that `fill` has missed shows what was there before
+            whole = filled(name, tensor, 0)
+            is_missed = not torch.equal(whole, filled(name, tensor, 1))
+        if is_missed:
+            raise InputError(
+                f"the initial values of {name} were not filled in by `init`, or hold a NaN"
+            )
         if isinstance(tensor, DTensor):
             mesh = tensor.device_mesh
             rows = rows_of(len(whole), mesh.get_local_rank(mesh.ndim - 1), mesh.shape[-1])
             whole = whole[rows.start : rows.stop]
         local_rows(tensor).copy_(whole)
+
+
+class GatheredWeights:
+    """Keeps the model sharded outside the passes of a step and of an evaluation.
+
+    FSDP frees gathered weights in the backward pass. After a forward pass that has none, they would
+    stay: the loop would get them from `model.parameters()`, and the next pass would use them in
+    place of the updated ones.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._units = units(model)
+        self._are_kept = False
+        for unit in self._units:
+            assert isinstance(unit, nn.Module)
+            unit.register_forward_hook(self._free_unless_kept)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Let FSDP keep weights from one pass to the next, until the block ends."""
+        were_kept = self._are_kept
+        self._are_kept = True
+        yield
+        self._are_kept = were_kept
+        for unit in self._units:
+            unit.reshard()
+
+    def _free_unless_kept(self, unit: nn.Module, _inputs: Any, _output: Any) -> None:
+        if not self._are_kept:
+            assert isinstance(unit, FSDPModule)
+            unit.reshard()
 
 
 @contextlib.contextmanager
@@ -188,10 +196,6 @@ def inference(model: nn.Module) -> Iterator[None]:
         yield
     for module, training in modes.items():
         module.training = training
-    # FSDP frees gathered weights in the backward pass. With no such pass, they would stay, and the
-    # next step would use them in place of the updated ones.
-    for unit in units(model):
-        unit.reshard()
 
 
 def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -224,11 +228,3 @@ def rows_of(length: int, rank: int, world_size: int) -> range:
     """The rows that FSDP gives a rank. As with torch.chunk, the last ranks get fewer, or none."""
     stride = -(-length // world_size)
     return range(min(stride * rank, length), min(stride * (rank + 1), length))
-
-
-def replicas_of(tensors: Iterable[Tensor]) -> int:
-    """How many ranks hold each row of these sharded tensors. It is above 1 only under HSDP."""
-    for tensor in tensors:
-        if isinstance(tensor, DTensor):
-            return tensor.device_mesh.size(0) if tensor.device_mesh.ndim > 1 else 1
-    return 1

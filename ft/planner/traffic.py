@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ft.parallel.sum_plan import bytes_between_nodes
+from ft.parallel.sum_plan import SumPlan
 
 _FP32 = 4
 _BF16 = 2
@@ -25,7 +25,7 @@ class Cluster:
         """What a node sends to the others in one round of the ordered sum."""
         # Compute it for two nodes, and scale it by the share of the shards on other nodes.
         two_nodes = (0,) * self.node_gpus + (1,) * self.node_gpus
-        whole = bytes_between_nodes(two_nodes, len(two_nodes), sum_group, _BF16)
+        whole = SumPlan(two_nodes, len(two_nodes), sum_group).bytes_between_nodes(_BF16)
         return self.parameters * whole * (1 - 1 / self.nodes)
 
     def native_bytes(self) -> float:
@@ -36,7 +36,7 @@ class Cluster:
 def advice(cluster: Cluster) -> str:
     """A table of the sums' traffic, and a sentence that chooses one."""
     if cluster.nodes == 1:
-        return "On one node no gradient crosses the network, so parallel.sum_group=1 will do."
+        return "On one node no gradient crosses the network, so any parallel.sum_group will do."
     grouped = f"parallel.sum_group={cluster.node_gpus}"
     sent = {
         "parallel.sum_group=1": cluster.ordered_bytes(1),

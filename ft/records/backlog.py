@@ -40,6 +40,10 @@ def append(log: Path, row: jsonl.Row) -> None:
             threading.Thread(target=_retry, args=(log,), name="backlog", daemon=True).start()
 
 
+def is_holding(log: Path) -> bool:
+    return log in _rows
+
+
 def flush() -> list[Path]:
     """Write what has been held back. Returns the logs that still cannot be written."""
     with _lock:

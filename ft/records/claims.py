@@ -25,13 +25,18 @@ class Progress:
     stored_step: int = 0  # the last that was committed to storage
     storage: str | None = None  # the `checkpoint.dir` that it went to, if one was set
     oldest_step: int = 0  # the first that was stored, and that no decision has undone
+    halted_step: int = 0  # the last at which training was stopped, regrouped or finished
     finished_step: int | None = None  # set if the newest generation has finished the run
     digest: str | None = None  # of that step
 
     def note_step(self) -> None:
         self.has_begun = True
 
+    def note_halt(self, step: int) -> None:
+        self.halted_step = step
+
     def note_finish(self, step: int, digest: str) -> None:
+        self.halted_step = step
         self.finished_step = step
         self.digest = digest
 

@@ -96,6 +96,13 @@ EVENTS = {
     ),
     # A node is in no group. The `reason` is `joining`, `spare`, `unfit`, `cut off` or `too few`.
     "waiting": Event({"node": str, "reason": str}),
+    # A node has failed its `launch.health_check`, and has passed it again.
+    "unhealthy": Event(
+        {"node": str, "cause": str},
+        {"log": str},
+        incident="node {node} stays out, as its health check {cause}",
+    ),
+    "healthy": Event({"node": str}),
     # A node's standbys are ready.
     "standby": Event(optional={"node": str, "pids": list[int], "seconds": float}),
     # A loss or a norm is null if it is not finite.
@@ -105,9 +112,15 @@ EVENTS = {
     ),
     # A step has passed its audit.
     "audit": Event(optional={"step": int}, index=Index.LATEST),
-    # An audit has a `cause`, and perhaps a culprit. A triage has the `first` values, and `again`.
+    # The steps after `step`, up to `last`, gave the same bits after a restore as without one.
+    "rehearsal": Event({"step": int, "last": int}),
+    # After a restore, `step` gave the fingerprint `again`, and not the `first`. The cause is open.
+    "mismatch": Event({"step": int}, {"restored": int, "first": str, "again": str}),
+    # An audit has a `cause`, and perhaps a culprit. A triage has its `spike`, the `first`
+    # fingerprint, and `again`. Or a rehearsal has cleared the restore after a `mismatch`, whose two
+    # times were `alike` if they had one launch and one number of ranks.
     "corruption": Event(
-        optional=_BLAME | {"step": int, "spike": int, "first": Any, "again": Any},
+        optional=_BLAME | {"step": int, "spike": int, "first": Any, "again": Any, "alike": bool},
         index=Index.ALL,
         incident="step {step} gave different bits the second time",
     ),
@@ -123,7 +136,8 @@ EVENTS = {
         Index.ALL,
         incident="the number of ranks goes from {before} to {world_size}",
     ),
-    # A row of decisions.jsonl. `history.FIELDS_BY_KIND` has its other fields.
+    # A row of decisions.jsonl. `history.FIELDS_BY_KIND` has its other fields. One that is
+    # `planned` is a stage, which has no row there.
     "decision": Event(optional={"kind": str, "step": int}, index=Index.ALL),
     "inject": Event(optional={"kind": str, "rank": int, "step": int, "phase": str, "pid": int}),
     # The ranks wait at a test's step gate, and go on.
@@ -140,13 +154,16 @@ EVENTS = {
     "code_changed": Event(optional={"files": list[str]}),
     "sample": Event({"text": str}, {"step": int}),
     # A node has been asked to stop, and the step has been saved for the `nodes` that were.
-    "leaving": Event({"node": str}),
+    # The `reason` is `launch.time_limit` or `ftgpt stop`. A signal gives none.
+    "leaving": Event({"node": str}, {"reason": str}),
+    # A stop that is `planned` is that of `train.stop_at`.
     "stop": Event(
-        optional={"step": int, "nodes": list[str]},
+        optional={"step": int, "nodes": list[str], "planned": bool, "reason": str},
         index=Index.ALL,
         incident="saved step {step} on request",
     ),
-    # A launcher has given up.
+    # A launcher has ended with status 75 and no save, or has given up.
+    "quit": Event({"message": str}),
     "error": Event(optional={"status": int, "message": str}),
     "finish": Event({"step": int}, {"digest": str}, Index.ALL),
 }
@@ -177,10 +194,17 @@ def is_failed_audit(row: Row) -> bool:
     return row["event"] == "corruption" and "cause" in row
 
 
+def is_rehearsals_finding(row: Row) -> bool:
+    """Return whether the row tells of a corruption that a rehearsal has shown, and is undone."""
+    return row["event"] == "corruption" and "alike" in row
+
+
 def describe_incident(row: Row) -> str:
     """Fill in an incident's text. A field that the row lacks is shown as `?`."""
     template = EVENTS[row["event"]].incident
     assert template
+    if row["event"] == "stop" and "reason" in row:
+        template = "saved step {step}, because of {reason}"
     if is_failed_audit(row):
         culprit = "; rank {rank} on {node} is at fault" if "rank" in row else ""
         template = "the audit of step {step} failed: {cause}" + culprit

@@ -21,7 +21,7 @@ Three rules keep a fault from changing the result:
 import itertools
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,10 @@ FIELDS_BY_KIND: dict[str, dict[str, type]] = {
     "discard": {"spike": int},
     # The audit of step `failed` found other bits, so the steps from `step` on are made again.
     "audit": {"failed": int, "culprit": object, "gave_up": bool},
+    # After a restore of step `restored`, step `failed` gave other bits than the first time. The
+    # steps from `step` on are made again, with a rehearsal. If both times were of one launch and
+    # one number of ranks, that `launch` is named, and the first time holds up to `sound_until`.
+    "mismatch": {"failed": int, "restored": int, "launch": object, "sound_until": int},
     # The state was not finite after step `failed`, so the steps from `step` on are made again.
     "not_finite": {"failed": int},
     # The stream positions from `start` up to, but not including, `end` are left out. If a triage
@@ -103,11 +107,17 @@ class History:
             current.append(new)
         return [row for row in current if row["step"] <= step]
 
-    def settings(self, first: Settings, step: float = math.inf) -> Settings:
-        """Return the settings for `step`: those of the `first` launch, with the changes since."""
+    def settings(
+        self, first: Settings, step: float = math.inf, planned: Sequence[Decision] = ()
+    ) -> Settings:
+        """Return the settings for `step`: those of the `first` launch, with the changes since.
+
+        With the `planned` changes of `stages.py`, these are the settings that the step is made
+        with. Without them, they are those that a launch asks for.
+        """
         settings = dict(first)
-        for row in self.in_force(step):
-            if row["kind"] == "settings":
+        for row in sorted([*planned, *self.in_force()], key=lambda row: row["step"]):
+            if row["kind"] == "settings" and row["step"] <= step:
                 settings.update(row["settings"])
         return settings
 
@@ -148,6 +158,21 @@ class History:
         if self.decisions and self.decisions[-1]["kind"] == "triage":
             return self.decisions[-1]
         return None
+
+    def of_kind(self, kind: str) -> list[Decision]:
+        """Return all decisions of one kind, in force or not, oldest first."""
+        return [row for row in self.decisions if row["kind"] == kind]
+
+    def breaks(self) -> list[tuple[int, Decision]]:
+        """Return each decision after which steps may rightly give other bits, with the first such.
+
+        It either changes those steps, or says that they were not to be trusted.
+        """
+        return [
+            (row.get("sound_until", row["step"] - 1) + 1, row)
+            for row in self.in_force()
+            if row["kind"] not in ("triage", "discard", "settle") or row.get("corrupt")
+        ]
 
     # What a launch changes
 
@@ -191,7 +216,11 @@ class History:
         if wanted != latest:
             # This replaces any settings that were decided for the same step, so it covers them too.
             before = self.settings(first, step - 1)
-            changed = {k: v for k, v in wanted.items() if v != before[k] or v != latest[k]}
+            changed = {
+                key: value
+                for key, value in wanted.items()
+                if value != before.get(key) or value != latest.get(key)
+            }
             return {"kind": "settings", "step": step, "settings": changed}
         resize = (self.resizes() or [{}])[-1]
         if wish.world_size and wish.world_size != resize.get("world_size"):
@@ -201,9 +230,8 @@ class History:
 
     def wanted(self, first: Settings, wish: Wish) -> Settings:
         """Return the settings with which a launch is to end the run."""
-        if wish.named is None:
-            return wish.settings
-        return self.settings(first) | {key: wish.settings[key] for key in wish.named}
+        named = wish.settings if wish.named is None else wish.named
+        return self.settings(first) | {key: wish.settings[key] for key in named}
 
     def _changes(self) -> list[Decision]:
         return [row for row in self.in_force() if row["kind"] in _CHANGES]
@@ -222,3 +250,14 @@ def _cancels(new: Decision, old: Decision, may_fall: list[Decision]) -> bool:
     if old["kind"] in _CHANGES:
         return new["kind"] in (old["kind"], "leave")
     return old in may_fall
+
+
+def flatten(config: dict[str, Any]) -> Settings:
+    """Turn nested dicts into one dict with dotted keys."""
+    flat: Settings = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}
+        else:
+            flat[name] = value
+    return flat

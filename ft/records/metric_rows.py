@@ -4,6 +4,7 @@ The log has no checksums, and a damaged row can still be valid JSON.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ft.records.jsonl import Row
 
@@ -28,25 +29,43 @@ def iter_usable_metrics(rows: Iterable[Row]) -> Iterator[Row]:
         yield row
 
 
-def leading_to_the_end(rows: list[Row]) -> list[Row]:
-    """Return the rows of the steps that the last row builds on, oldest first.
+class _Span(NamedTuple):
+    """Rows of consecutive steps."""
+
+    first_row: int
+    steps: range
+
+
+def leading_to_the_end(steps: Iterable[int]) -> list[range]:
+    """Given each row's step, return the indices of the rows that the last builds on, oldest first.
 
     Usually that is each row whose step is below all later ones. But a group that lacks some nodes
     may go back, and the next group find a later snapshot. The steps between then count for nothing.
     """
-    last_index: dict[int, int] = {}  # by step
-    previous = []  # for each row, the index of the row before it, or of the step that it restored
-    for index, row in enumerate(rows):
-        jumps_ahead = index > 0 and row["step"] > rows[index - 1]["step"] + 1
-        previous.append(last_index.get(row["step"] - 1, index - 1) if jumps_ahead else index - 1)
-        last_index[row["step"]] = index
+    spans: list[_Span] = []
+    previous = []  # for each, the span before it, or the one whose step it has restored
+    highest = 0
+    for index, step in enumerate(steps):
+        last = spans[-1].steps if spans else None
+        if last and step == last.stop:
+            spans[-1] = _Span(spans[-1].first_row, range(last.start, step + 1))
+        else:
+            jumps_ahead = last and last.stop < step <= highest + 1
+            earlier = reversed(range(len(spans) if jumps_ahead else 0))
+            restored = (number for number in earlier if step - 1 in spans[number].steps)
+            previous.append(next(restored, len(spans) - 1))
+            spans.append(_Span(index, range(step, step + 1)))
+        highest = max(highest, step)
 
-    kept: list[Row] = []
-    index = len(rows) - 1
-    while index >= 0:
-        if not kept or rows[index]["step"] < kept[-1]["step"]:
-            kept.append(rows[index])
-        index = previous[index]
+    kept = []
+    number = len(spans) - 1
+    limit = highest + 1
+    while number >= 0:
+        index, own = spans[number]
+        if own.start < limit:
+            kept.append(range(index, index + min(own.stop, limit) - own.start))
+            limit = own.start
+        number = previous[number]
     return kept[::-1]
 
 

@@ -9,6 +9,9 @@ only on the machine that took it. So each launcher keeps a file, which it both l
 
 Only changes of the file's time count, so the machines' clocks need not agree. A launcher that was
 taken for dead may wake up. It then finds that its file was moved to `replaced/`, and must stop.
+
+`ftgpt stop` writes the names of these files into the file `stop`. So its request is for just the
+launchers that are alive, and a later launch has nothing to clear.
 """
 
 import contextlib
@@ -20,9 +23,11 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
+
+from ft.base import durable
 
 TOUCH_EVERY_S = 3.0
 # The first touches come faster, because nodes that start together wait to see each other's.
@@ -32,6 +37,7 @@ LOOK_EVERY_S = 0.1
 # not seconds, so that a machine that was paused does not blame the others when it wakes up.
 SILENT_LOOKS = 120
 _REPLACED = "replaced"
+_STOP = "stop"
 
 
 class Presence:
@@ -40,11 +46,16 @@ class Presence:
     Args:
         folder: Where all launchers keep their files.
         kind: The suffix of the file's name, by which `others` selects.
+        on_stop_request: Called once, on any thread, if this launcher is asked to stop.
     """
 
-    def __init__(self, folder: Path, kind: str) -> None:
+    def __init__(
+        self, folder: Path, kind: str, on_stop_request: Callable[[], None] = lambda: None
+    ) -> None:
         self.name = f"{uuid.uuid4().hex}.{kind}"
         self.was_replaced = False
+        self.is_asked_to_stop = False
+        self._on_stop_request = on_stop_request
         self._folder = folder.absolute()
         self._path = self._folder / self.name
         self._folder.mkdir(exist_ok=True)
@@ -60,16 +71,26 @@ class Presence:
 
     def close(self) -> None:
         self._closed.set()
+        self.look_for_stop_request()
         with contextlib.suppress(OSError):
             self._file.close()
         for path in self._path, self._folder / _REPLACED / self.name:
             with contextlib.suppress(OSError):
                 path.unlink()
 
+    def look_for_stop_request(self) -> None:
+        with contextlib.suppress(OSError):
+            if (
+                not self.is_asked_to_stop
+                and self.name.encode() in (self._folder / _STOP).read_bytes()
+            ):
+                self.is_asked_to_stop = True
+                if not self._closed.is_set():
+                    self._on_stop_request()
+
     def others(self, kind: str = "") -> list["OtherLauncher"]:
         """The other launchers of one kind, or of any, that have a file. Some may be dead."""
-        files = self._folder.glob(f"*.{kind or '*'}")
-        return [self.other(file.name) for file in files if _is_other(file.name, self.name)]
+        return [each for each in _launchers_in(self._folder, kind) if each.name != self.name]
 
     def other(self, name: str) -> "OtherLauncher":
         return OtherLauncher(self._folder / name)
@@ -78,6 +99,7 @@ class Presence:
         for pause_s in itertools.chain(_FIRST_PAUSES_S, itertools.repeat(TOUCH_EVERY_S)):
             if self._closed.wait(pause_s):
                 return
+            self.look_for_stop_request()
             try:
                 os.utime(self._path)
             except OSError:
@@ -163,6 +185,17 @@ def find_alive(launchers: Sequence[OtherLauncher]) -> OtherLauncher | None:
     return None
 
 
+def ask_to_stop(folder: Path) -> list[OtherLauncher]:
+    """Ask the launchers with a file in `folder` to stop, and return those that may be alive."""
+    launchers = _launchers_in(folder)
+    for launcher in launchers:
+        launcher.look()
+    launchers = [launcher for launcher in launchers if not launcher.is_dead]
+    if launchers:
+        durable.write(folder / _STOP, "".join(f"{launcher.name}\n" for launcher in launchers))
+    return launchers
+
+
 def machine_id() -> str:
     """Identifies the running kernel. Host names do not: containers have their own, or share one."""
     try:
@@ -176,9 +209,10 @@ def _mount_id(file: IO[str]) -> str:
     return f"{machine_id()}:{os.fstat(file.fileno()).st_dev}"
 
 
-def _is_other(name: str, own_name: str) -> bool:
+def _launchers_in(folder: Path, kind: str = "") -> list[OtherLauncher]:
     # NFS and FUSE give a hidden name to a file that is deleted while it is open.
-    return name != own_name and not name.startswith(".")
+    files = folder.glob(f"*.{kind or '*'}")
+    return [OtherLauncher(file) for file in files if not file.name.startswith(".")]
 
 
 def _is_locked(file: IO[str]) -> bool:

@@ -1,9 +1,11 @@
 """The run folder: the paths of its files, its first config, and its metrics and event logs."""
 
 import hashlib
+import itertools
 import json
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,7 @@ class RunDir:
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.decisions_file = self.path / "decisions.jsonl"
+        self.fingerprints_file = self.path / "fingerprints.jsonl"
         self.claims = Claims(self.path / "generations")
         self.last_launch_file = self.path / "last_launch.json"
         self.sources_file = self.path / "sources.json"
@@ -49,9 +52,13 @@ class RunDir:
         self.code_file = self.path / "code.json"
         # The run keeps its own copy: the weights are useless without it, and caches get cleared.
         self.tokenizer_file = self.path / "tokenizer.json"
+        self.chat_template_file = self.path / "chat_template.jinja"  # if it trains on chats
+        self.scores_folder = self.path / "scores"
+        self.launchers_folder = self.path / "launchers"
         # `Generation.begin` sets this on each rank. Every row that is logged then includes it.
         self.generation: int | None = None
         self._events_logged = 0
+        self._warnings: set[str] = set()
         self._first_sizes = {log: _size(log) for log in (self.metrics_file, self.events_file)}
 
     def progress(self) -> Progress:
@@ -167,16 +174,18 @@ class RunDir:
         backlog.append(file, {"time": time.time(), **fields, **stamp})
 
     def warn(self, message: str) -> None:
-        """Log a `warning` event, which the console shows to the user."""
-        self.log_event("warning", message=message)
+        """Log a `warning` event, which the console shows to the user, unless we have before."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self.log_event("warning", message=message)
 
     def was_stored(self, step: int) -> bool:
         """Return whether a checkpoint of `step` is known to have reached storage."""
         last = self.progress().stored_step
         if step >= last:
             return step == last  # later is the usual case: a kill has cut the next save short
-        saves = self.events("checkpoint")
-        return any(row["step"] == step and row["tier"] == "disk" for row in saves)
+        save = {"event": "checkpoint", "step": step, "tier": "disk"}
+        return any(row.items() >= save.items() for row in jsonl.Follower(self.events_file).rows())
 
     def saved_step(self) -> int:
         """Return the latest step that a restart should find in some tier, going by the events.
@@ -220,10 +229,21 @@ class RunDir:
 
     def _steps_after(self, offset: int) -> dict[int, jsonl.Row]:
         rows = jsonl.Follower(self.metrics_file, offset).rows()  # it skips a line that is cut
-        return {
-            row["step"]: row
-            for row in metric_rows.leading_to_the_end(metric_rows.usable_metrics(rows))
-        }
+        usable = metric_rows.usable_metrics(rows)
+        kept = metric_rows.leading_to_the_end(row["step"] for row in usable)
+        return {usable[index]["step"]: usable[index] for indices in kept for index in indices}
+
+    def iter_steps(self) -> Iterator[jsonl.Row]:
+        """Yield the rows that `steps` returns. This reads the log twice, and keeps none of it."""
+
+        def usable() -> Iterator[jsonl.Row]:
+            return metric_rows.iter_usable_metrics(jsonl.Follower(self.metrics_file).rows())
+
+        rows = usable()
+        done = 0
+        for indices in metric_rows.leading_to_the_end(row["step"] for row in usable()):
+            yield from itertools.islice(rows, indices.start - done, indices.stop - done)
+            done = indices.stop
 
     def follow(self, log: Path) -> jsonl.Follower:
         """Return a reader of the rows that the metrics or events gained since `__init__`."""

@@ -9,7 +9,7 @@ import contextlib
 import fcntl
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from ft.base.errors import InputError, Stopped
@@ -20,8 +20,14 @@ from ft.records.run_dir import RunDir
 _held: dict[RunDir, Presence] = {}  # not in the RunDir itself, which is pickled for children
 
 
+class AlreadyRunning(InputError):
+    """Another launch has the folder. The run itself is well."""
+
+
 @contextlib.contextmanager
-def hold(run: RunDir, shared: bool = False) -> Iterator[None]:
+def hold(
+    run: RunDir, shared: bool = False, on_stop_request: Callable[[], None] = lambda: None
+) -> Iterator[Presence]:
     """Create the folder, and keep other launches out of it while the block runs.
 
     The lock is released if this process is killed: at once for this machine, and after about 12 s
@@ -30,6 +36,7 @@ def hold(run: RunDir, shared: bool = False) -> Iterator[None]:
     Args:
         run: The run folder.
         shared: Let in other launchers that also pass `shared`, as the nodes of one job do.
+        on_stop_request: Called if `ftgpt stop` asks this launcher to stop.
     """
     with contextlib.ExitStack() as stack:
         try:
@@ -47,7 +54,7 @@ def hold(run: RunDir, shared: bool = False) -> Iterator[None]:
             _refuse(run, file.read() or "just starting")
 
         # We show ourselves before we look. So of two that start together, one sees the other.
-        presence = Presence(run.path / "launchers", "shared" if shared else "alone")
+        presence = Presence(run.launchers_folder, "shared" if shared else "alone", on_stop_request)
         stack.callback(presence.close)
         if rival := find_alive(presence.others("alone" if shared else "")):
             _refuse(run, rival.description)
@@ -57,12 +64,22 @@ def hold(run: RunDir, shared: bool = False) -> Iterator[None]:
         file.truncate(0)
         file.write(f"process {os.getpid()} on {socket.gethostname()}")
         file.flush()
-        yield
+        yield presence
 
 
 def presence_in(run: RunDir) -> Presence | None:
     """This launcher's file, if it holds the lock through this `RunDir`."""
     return _held.get(run)
+
+
+def look_for_stop_request(run: RunDir) -> None:
+    """Look now. Otherwise that happens only every few seconds."""
+    if run in _held:
+        _held[run].look_for_stop_request()
+
+
+def is_asked_to_stop(run: RunDir) -> bool:
+    return run in _held and _held[run].is_asked_to_stop
 
 
 def check_not_replaced(run: RunDir) -> None:
@@ -74,6 +91,6 @@ def check_not_replaced(run: RunDir) -> None:
 
 
 def _refuse(run: RunDir, holder: str) -> NoReturn:
-    raise InputError(
+    raise AlreadyRunning(
         f"{run.path} is already running ({holder}). Stop that job, or choose another run.dir"
     ) from None

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from ft.records.decisions import read_history
-from ft.records.history import Settings
+from ft.records.history import Settings, flatten
 from ft.records.jsonl import Row
 from ft.records.run_dir import RunDir
+from ft.records.stages import planned_changes
 
 
 class Change(NamedTuple):
@@ -36,7 +37,9 @@ class SettingsHistory:
         # A loop's own settings stay whole, as a decision replaces them whole.
         own = {f"settings.{name}": value for name, value in config.pop("settings", {}).items()}
         changes = []
-        for decision in read_history(run).in_force():
+        history = read_history(run)
+        planned = [] if own else planned_changes(history, config)
+        for decision in *planned, *history.in_force():
             for key, value in _settings_of(decision).items():
                 full_key = f"settings.{key}" if f"settings.{key}" in own else key
                 changes.append(Change(decision["step"], full_key, value))
@@ -69,14 +72,3 @@ def show(value: Any) -> str:
     if isinstance(value, str) and value:
         return value
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def flatten(config: dict[str, Any]) -> Settings:
-    """Turn nested dicts into one dict with dotted keys."""
-    flat: Settings = {}
-    for name, value in config.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}
-        else:
-            flat[name] = value
-    return flat

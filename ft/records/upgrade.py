@@ -18,6 +18,8 @@ def progress_from_logs(folder: Path, has_claims: bool) -> Progress:
                 progress.note_commit(step, row.get("dir"))
             case {"event": "decision", "step": int(step)}:
                 progress.note_decision(step)
+            case {"event": "stop" | "finish", "step": int(step)}:
+                progress.note_halt(step)
         progress.has_begun |= row["event"] == "checkpoint"
         if row["event"] in ("start", "finish"):
             progress.digest = row.get("digest")

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ft.records import jsonl
+from ft.records.events import is_rehearsals_finding
 from ft.records.run_dir import RunDir
 from ft.report.run_events import FAULTS, RESTORES, RunEvents
 from ft.report.steps import Floats, Indices
@@ -48,6 +49,7 @@ _TRANSITIONS = {
     "stop": _Transition(Use.STALL, Use.RESTART),
     "regroup": _Transition(Use.STALL, Use.RESTART),
     "spike": _Transition(Use.REPEATED, Use.RESTART),
+    "mismatch": _Transition(Use.REPEATED, Use.RESTART),
     "corruption": _Transition(Use.REPEATED, Use.RESTART),
     "initialise": _Transition(Use.RESTART, None),
     "restore": _Transition(Use.RESTART, None),
@@ -165,7 +167,7 @@ class _Spans:
             # The run waits for its final save, and no later step reports that wait.
             if row.get("tier") == "disk" and row["step"] == self._final_step:
                 self._assign(self._idle_use or Use.STALL, until=time)
-        elif event in _TRANSITIONS:
+        elif event in _TRANSITIONS and not is_rehearsals_finding(row):
             self._assign_transition(_TRANSITIONS[event], time)
 
     def _assign_transition(self, transition: _Transition, time: float) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ft.base import durable
 from ft.base.errors import InputError
-from ft.records import settings
+from ft.records import scores, settings
 from ft.records.events import INCIDENTS, describe_incident
 from ft.records.run_dir import RunDir
 from ft.report import charts, summary
@@ -38,6 +38,7 @@ def render(run: RunDir, ledger: Ledger) -> str:
         ledger=ledger,
         timeline=Timeline(ledger),
         incidents=_incidents(ledger),
+        scores=scores.read(run),
         sample=samples[-1].get("text") if samples else None,
         **_settings(run),
     )

@@ -20,6 +20,7 @@ FAULTS = ("failure", "hang")
 # Every event of these kinds is kept. Checkpoints and audits can come at every step, and are not.
 _RARE_EVENTS = {
     *("launch", "start", "regroup", "finish", "held", "released", "sample", "branch"),
+    "mismatch",
     *RESTORES,
     *INCIDENTS,
 }

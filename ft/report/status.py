@@ -13,6 +13,7 @@ from typing import Any
 
 from ft.base.errors import Exit
 from ft.records import jsonl, metric_rows
+from ft.records.audit_record import audited_step
 from ft.records.events import INCIDENTS, TIERS, describe_incident, is_usable
 from ft.records.jsonl import Row, has_number
 from ft.records.run_dir import RunDir
@@ -26,7 +27,7 @@ _RECENT_STEPS = 50  # the speed is the median of this many
 _PATIENCE_S = 120.0
 _START_UP_PATIENCE_S = 900.0  # before a group's first step, which may have to compile
 _BEGINNINGS = ("launch", "start")
-_ENDINGS = ("stop", "finish", "branch", "error")
+_ENDINGS = ("stop", "finish", "branch", "error", "quit")
 _RESTORES = ("initialise", "restore")
 
 
@@ -53,13 +54,18 @@ def read(run: RunDir) -> dict[str, Any]:
     last_heard = max((row["time"] for row in events[-1:] + logged_steps[-1:]), default=None)
     quiet_s = None if last_heard is None else max(time.time() - last_heard, 0)
     is_quiet = quiet_s is None or quiet_s > _patience_s(events, logged_steps, step_times)
-    state = _state(ending, start, is_quiet)
+    since_start = itertools.takewhile(lambda row: row["event"] not in _BEGINNINGS, reversed(events))
+    requests = [row for row in since_start if row["event"] in ("leaving", "stop")]
+    is_in_this_launch = start and _newest(events, *_BEGINNINGS) in (start, None)
+    state = _state(ending, start if is_in_this_launch else None, requests, is_quiet)
 
     return {
         "format": FORMAT,
+        "run": str(run.path),
         "run_id": environment["run_id"],
         "parent": environment.get("parent"),
         "state": state,
+        "stopped_by": _reason_in(requests) if state == "stopped" else None,
         "quiet_s": quiet_s,
         "step": step,
         "last_step": last_step,
@@ -71,6 +77,7 @@ def read(run: RunDir) -> dict[str, Any]:
         "world_size": start["world_size"] if start else _newest_number(steps, "world_size"),
         "nodes": _nodes(start),
         "checkpoints": _checkpoints(events, has_ended=state in ("stopped", "finished")),
+        "audited_step": audited_step(run),
         "last_incident": _last_incident(events),
         "events_since": events[0]["time"] if events and events_offset else None,
         "digest": ending.get("digest") if ending else None,
@@ -178,17 +185,22 @@ def _patience_s(events: list[Row], steps: list[Row], step_times: list[float]) ->
     return max(least_s, 3 * max(step_times, default=0))
 
 
-def _state(ending: Row | None, start: Row | None, is_quiet: bool) -> str:
+def _state(ending: Row | None, start: Row | None, requests: list[Row], is_quiet: bool) -> str:
     if not ending:
         return "silent" if is_quiet else "running"
     if ending["event"] == "finish":
         return "finished"
-    if ending["event"] == "error":
+    if ending["event"] == "error" or (ending["event"] == "quit" and not requests):
         return "failed"
     # If only some nodes asked to stop, the others are about to form a new group.
-    leaving = ending.get("nodes")
-    some_stay = isinstance(leaving, list) and any(n not in leaving for n in _nodes(start) or [])
+    leaving = {*ending.get("nodes", []), *(row.get("node") for row in requests)}
+    is_of_some = "nodes" in ending or ending["event"] == "quit"
+    some_stay = is_of_some and not leaving.issuperset(_nodes(start) or [])
     return "running" if some_stay and not is_quiet else "stopped"
+
+
+def _reason_in(requests: list[Row]) -> str | None:
+    return next((row["reason"] for row in requests if "reason" in row), None)
 
 
 def _nodes(start: Row | None) -> list[str] | None:

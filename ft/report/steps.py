@@ -74,8 +74,7 @@ class Steps:
 
         arrays = dict(zip(_COLUMNS, np.concatenate(whole_columns).T, strict=True))
         curves = _curves(np.concatenate(points), list(column_of))
-        kept = _is_below_all_later(_without_detours(arrays["step"]))
-        return cls(**arrays, kept=kept, curves=curves)
+        return cls(**arrays, kept=_kept(arrays["step"]), curves=curves)
 
     def newest_kept(self) -> int | None:
         """Return the number of the last row that is kept, if there is one."""
@@ -159,20 +158,9 @@ def _curves(points: NDArray[np.void], names: list[str]) -> dict[str, Curve]:
     return {name: Curve(part["row"], part["value"]) for name, part in parts if len(part)}
 
 
-def _without_detours(steps: Floats) -> Floats:
-    """Put NaN for steps that were made again, if the run then restored a later snapshot.
-
-    That happens when a group goes back because it lacks some nodes, and those nodes then return.
-    """
-    jumps = 1 + np.flatnonzero(np.diff(steps) > 1)
-    result = steps.copy()
-    for jump in jumps[np.isin(steps[jumps] - 1, steps)][::-1]:
-        restored = np.flatnonzero(steps[:jump] == steps[jump] - 1)
-        if len(restored) and not math.isnan(result[jump]):
-            result[restored[-1] + 1 : jump] = math.nan
-    return result
-
-
-def _is_below_all_later(steps: Floats) -> NDArray[np.bool_]:
-    lowest_from_here = np.fmin.accumulate(steps[::-1])[::-1]
-    return steps < np.append(lowest_from_here[1:], math.inf)[: len(steps)]
+def _kept(steps: Floats) -> NDArray[np.bool_]:
+    numbered = np.flatnonzero(~np.isnan(steps))
+    kept = np.zeros(len(steps), np.bool_)
+    for indices in metric_rows.leading_to_the_end(map(int, steps[numbered])):
+        kept[numbered[indices.start : indices.stop]] = True
+    return kept

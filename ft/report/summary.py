@@ -4,6 +4,7 @@ import collections
 import math
 import time
 
+from ft.records import scores
 from ft.records.events import INCIDENTS
 from ft.records.run_dir import RunDir
 from ft.report.ledger import Ledger, Use
@@ -13,7 +14,7 @@ from ft.report.units import printable
 
 
 def text(run: RunDir, ledger: Ledger) -> str:
-    """Return a headline, and a table with the seconds and the share of each use."""
+    """Return a headline, a table with the seconds and the share of each use, and any scores."""
     history = ledger.history
     lines = [f"{run.path}: {state(history)}; {count_incidents(history)}"]
     if history.parent:
@@ -24,6 +25,8 @@ def text(run: RunDir, ledger: Ledger) -> str:
     for name, seconds in totals:
         share = seconds / (ledger.wall_s or 1)
         lines.append(f"{name:18}{seconds:12,.1f} s {share:7.1%}")
+    if results := scores.read(run):
+        lines += ["", *map(str, results)]
     return "\n".join(map(printable, lines))
 
 
@@ -71,7 +74,7 @@ def count_incidents(history: RunEvents) -> str:
         if counts[name] == 1:
             phrases.append(f"1 {name}")
         elif counts[name] > 1:
-            plural = "crashes" if name == "crash" else f"{name}s"
+            plural = {"crash": "crashes", "unhealthy": "unhealthy"}.get(name, f"{name}s")
             phrases.append(f"{counts[name]:,} {plural}")
     listed = ", ".join(phrases) or "no incidents"
     if not history.audits:

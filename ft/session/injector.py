@@ -41,6 +41,7 @@ class Injector:
 
     def __init__(self, faults: Sequence[Fault], run: RunDir, group: Group) -> None:
         self.is_saving: Callable[[], bool] = never_saving  # the checkpointer replaces this
+        self.is_gated = True  # false in a dry run, whose steps a test must not count
         self._run = run
         self._group = group
         self._configured = list(faults)
@@ -76,7 +77,8 @@ class Injector:
         """
         if phase == "forward":
             self._hooks.close()
-            if self._gate:
+            self._lasting = [(fault, end) for fault, end in self._lasting if step < end]
+            if self._gate and self.is_gated:
                 self.wait_at_gate(step)
         for name, fault in list(self._pending.items()):
             if fault.phase == phase and fault.step <= step:

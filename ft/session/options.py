@@ -1,5 +1,6 @@
 """The settings of a run that `ft` itself reads: the arguments of `ft.run`, as plain data."""
 
+import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,9 +12,8 @@ from ft.base.faults import Fault
 from ft.checkpoint.config import CheckpointConfig
 from ft.guard.config import AuditConfig, SpikeConfig
 from ft.launcher.config import LaunchConfig
-from ft.parallel.sharding import ParallelConfig
-from ft.records.history import Settings, Wish
-from ft.records.settings import flatten
+from ft.parallel.config import ParallelConfig
+from ft.records.history import Decision, History, Settings, Wish, flatten
 from ft.records.wandb_config import WandbConfig
 from ft.session.elastic import ElasticConfig
 from ft.watchdog.config import WatchdogConfig
@@ -28,8 +28,15 @@ GROUPS: dict[str, type] = {
     "checkpoint": CheckpointConfig,
     "wandb": WandbConfig,
 }
-_CANNOT_CHANGE_THE_BITS = ("parallel.zero", "parallel.transport")
+_NO_DECISIONS = ("parallel.zero", "parallel.transport", "parallel.replicas")
 _DECIDE_A_STEPS_TIME = ("train.threads", "parallel.", "checkpoint.dir", "settings.")
+
+
+def replicas_as_decision(config: dict[str, Any]) -> Settings:
+    """Only under FSDP's own sum do the replicas change the bits."""
+    parallel = config["parallel"]
+    is_native = parallel["reduce"] == "native"
+    return {"parallel.replicas": parallel.get("replicas", 1)} if is_native else {}
 
 
 @dataclass
@@ -50,7 +57,10 @@ class Options:
     wandb: WandbConfig
     inject: list[Fault]
     settings: Settings = field(default_factory=dict)
+    stop_at: int | None = None  # the last step of this launch
+    libraries: tuple[str, ...] = ()  # besides torch and NumPy, whose versions decide the bits
     elastic: ElasticConfig = field(default_factory=ElasticConfig)
+    launch_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     device_type: str = field(init=False)  # `cpu` or `cuda`: what the launcher has made of `device`
 
     def config(self) -> dict[str, Any]:
@@ -66,13 +76,18 @@ class Options:
 
     def decision_settings(self, config: dict[str, Any]) -> Settings:
         """The settings in `config` that change the bits, and may change when the run resumes."""
-        # An older config.yaml lacks the newer keys, whose defaults keep the old behaviour.
-        parallel = flatten({"parallel": asdict(ParallelConfig()) | config["parallel"]})
+        # An older config.yaml lacks the newer keys. These values keep the old behaviour.
+        parallel = flatten({"parallel": asdict(ParallelConfig(sum_group=1)) | config["parallel"]})
         return {
             "train.threads": config["train"]["threads"],
-            **{k: value for k, value in parallel.items() if k not in _CANNOT_CHANGE_THE_BITS},
+            **{k: value for k, value in parallel.items() if k not in _NO_DECISIONS},
+            **replicas_as_decision(config),
             **config["settings"],
         }
+
+    def planned_changes(self, history: History, first: Settings) -> list[Decision]:
+        """The changes of settings that the run has planned. A loop of one's own needs none."""
+        return []
 
     def workload(self, processor: str) -> str:
         """A hash of what decides a step's duration. The watchdog learns timeouts for each one."""

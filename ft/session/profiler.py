@@ -31,6 +31,10 @@ class StepProfiler:
         self._part = contextlib.ExitStack()
         self._seconds_by_part: dict[str, float] = collections.defaultdict(float)
 
+    def end_if_begun_by(self, step: int) -> int:
+        """Return the last step to trace, if the first is at most `step`, and otherwise 0."""
+        return self._wanted[-1] if self._wanted and self._wanted[0] <= step else 0
+
     def begin_step(self, step: int) -> None:
         if step not in self._wanted:
             self.stop()

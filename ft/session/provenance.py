@@ -5,13 +5,14 @@ bits may differ from those of an undisturbed run. The nodes of one job must have
 software: otherwise a micro-batch's gradient would depend on which rank computes it.
 """
 
+import ast
 import collections
 import contextlib
 import importlib.metadata
 import json
 import platform
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,29 +31,30 @@ Stack = dict[str, Any]  # the software's versions, and the processor's name
 _FILES_IN_A_WARNING = 5
 
 
-def describe(device_type: str) -> dict[str, Any]:
+def describe(device_type: str, libraries: Sequence[str]) -> dict[str, Any]:
     """Return the versions and the processor in use, for `environment.json`."""
     try:
         version = importlib.metadata.version("ftgpt")
     except importlib.metadata.PackageNotFoundError:
         version = None
-    return {"ftgpt": version, "commit": _git_commit(), "stack": _our_stack(device_type)}
+    return {"ftgpt": version, "commit": _git_commit(), "stack": _our_stack(device_type, libraries)}
 
 
-def record(run: RunDir, device_type: str) -> None:
+def record(run: RunDir, device_type: str, libraries: Sequence[str]) -> None:
     """Record this launch's software and processor, and warn if a begun run had others."""
+    stack = _our_stack(device_type, libraries)
     if run.has_begun():
-        _compare(run, last_launchs_stack(run), _our_stack(device_type))
-    checksums.write(run.stack_file, _our_stack(device_type))
+        _compare(run, last_launchs_stack(run), stack)
+    checksums.write(run.stack_file, stack)
 
 
-def check_ranks(run: RunDir, group: Group) -> list[str]:
+def check_ranks(run: RunDir, group: Group, libraries: Sequence[str]) -> list[str]:
     """Refuse ranks with different software, and warn of each node with another processor.
 
     Every rank must call this, each time that the group forms. It returns a description of each
     rank's stack. Ranks with equal descriptions compute the same bits.
     """
-    reports = group.gather((group.node, _our_stack(group.device.type)))
+    reports = group.gather((group.node, _our_stack(group.device.type, libraries)))
     for node, stack in reports:
         _refuse_differences(_versions_in(reports[0][1]), _versions_in(stack), reports[0][0], node)
     if group.rank == 0:
@@ -77,17 +79,18 @@ def _versions_in(stack: Stack) -> Stack:
     return {f"the version of {name}": stack[name] for name in stack if name != "device"}
 
 
-def must_be_common(code: "Code | None") -> dict[str, Any]:
+def must_be_common(code: "Code | None", libraries: Sequence[str]) -> dict[str, Any]:
     """Return the versions and the hashes that all nodes must share, under names for messages."""
-    return _versions_in(_our_stack("cpu")) | (code.named_hashes() if code else {})
+    return _versions_in(_our_stack("cpu", libraries)) | (code.named_hashes() if code else {})
 
 
-def _our_stack(device_type: str) -> Stack:
+def _our_stack(device_type: str, libraries: Sequence[str]) -> Stack:
     return {
         "python": ".".join(platform.python_version_tuple()[:2]),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "numpy": np.__version__,
+        **{name: importlib.import_module(name).__version__ for name in libraries},
         "device": device.processor(device_type),
     }
 
@@ -139,14 +142,17 @@ class Code:
 
     Args:
         script: The path of the main script.
-        *packages: The names of folders beside the script, whose Python files count too.
+        *packages: The names of folders beside the script, whose Python files count too. Without
+            any, the files count that the script imports from its own folder.
     """
 
     def __init__(self, script: str, *packages: str) -> None:
-        root = Path(script).parent
-        files = [Path(script)]
+        path = Path(script).absolute()
+        root = path.parent
+        files = [path] if packages else _with_local_imports(path)
         for package in packages:
             files += (root / package).rglob("[!.]*.py")
+        self._own_files = [] if packages else list(files)
         self._hashes = {
             file.relative_to(root).as_posix(): xxhash.xxh3_64_hexdigest(file.read_bytes())
             for file in sorted(files)
@@ -155,13 +161,20 @@ class Code:
     def named_hashes(self) -> dict[str, str]:
         return {f"the code of {file}": digest for file, digest in self._hashes.items()}
 
+    def hashes_now(self) -> list[str | None]:
+        """Hash a loop's own files again. A worker gets an edit if it imports that file late."""
+        return [
+            xxhash.xxh3_64_hexdigest(file.read_bytes()) if file.is_file() else None
+            for file in self._own_files
+        ]
+
     def changes(self, run: RunDir) -> list[str]:
-        """Return the files that were edited, added or removed since the run last started."""
+        """Return the files that were edited or removed since the run last started."""
         try:
             before = dict(json.loads(run.code_file.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             return []
-        return sorted({name for name, _ in before.items() ^ self._hashes.items()})
+        return sorted(name for name, _ in before.items() - self._hashes.items())
 
     def check(self, run: RunDir, group: Group) -> None:
         """Refuse code that differs between nodes, warn if it is new, and then record it.
@@ -184,5 +197,34 @@ class Code:
                 listed += ", ..."
             run.warn(f"the code has changed ({listed}), so the bits may differ from here on")
             run.log_event("code_changed", files=files)
-        if files or not run.code_file.exists():
+        if not run.code_file.exists() or run.code_file.read_bytes() != text:
             durable.write(run.code_file, text)
+
+
+def _with_local_imports(script: Path) -> list[Path]:
+    """Return the script, and the files under its folder that it imports, directly or not.
+
+    This reads the source. `sys.modules` would depend on what each process has happened to import.
+    """
+    files = [script]
+    for file in files:  # the list grows
+        for module in _imported_paths(file, script.parent):
+            for found in module.with_name(f"{module.name}.py"), module / "__init__.py":
+                if found not in files and found.is_relative_to(script.parent) and found.is_file():
+                    files.append(found)
+    return files
+
+
+def _imported_paths(file: Path, root: Path) -> Iterator[Path]:
+    """Yield where each module that `file` imports would be, without `.py`, and its packages."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            base, names = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = file.parents[node.level - 1] if node.level else root
+            names = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
+        else:
+            continue
+        for parts in (name.split(".") for name in names):
+            if parts[0] != "ft":  # it may lie beside the script, and it is no part of the loop
+                yield from (base.joinpath(*parts[: n + 1]) for n in range(len(parts)))

@@ -1,10 +1,16 @@
 """What a worker keeps from one call of the training function to the next."""
 
+import dataclasses
+
+from ft.base.checksums import checksum
 from ft.base.errors import InputError
+from ft.checkpoint.catalog import Proof
 from ft.checkpoint.restore import Checkpoint, find_checkpoint
-from ft.guard import not_finite
+from ft.guard import not_finite, repeats
+from ft.guard.first_times import Setup
 from ft.launcher.local.worker import torchrun_rank
 from ft.launcher.stop import StopRequest
+from ft.parallel.config import ParallelConfig
 from ft.parallel.group import Group
 from ft.records.generations import Generation
 from ft.records.history import Settings
@@ -14,6 +20,11 @@ from ft.session.injector import Injector
 from ft.session.options import Options
 from ft.watchdog import heartbeat
 
+_UNEQUAL_NODES = (
+    "parallel.replicas=per_node needs the same launch.nproc on every node. Until they have that, "
+    "one copy of the model is sharded over all ranks"
+)
+
 
 class Rank:
     """A worker that has joined the other ranks, and has the right to write to the run."""
@@ -21,11 +32,15 @@ class Rank:
     def __init__(self, spec: Options, code: provenance.Code | None, deadline: float) -> None:
         self.spec = spec
         self.stop_request = StopRequest(deadline)
-        self.group = Group.join(spec.device_type, spec.launch.node, spec.parallel.transport)
+        group = Group.join(spec.device_type, spec.launch.node, spec.parallel.transport)
+        self.group = dataclasses.replace(group, replicas=spec.parallel.replicas_on(group.nodes))
+        self._layouts = {self.group.replicas: self.group}
         self.run = RunDir(spec.run_dir)
         self._check_same_folder()
         self.generation = Generation.begin(self.run, self.group)
-        self.stacks = provenance.check_ranks(self.run, self.group)
+        if spec.parallel.replicas == "per_node" and self.group.replicas < len(set(group.nodes)):
+            self.group.lead(lambda: self.run.warn(_UNEQUAL_NODES))
+        self.stacks = provenance.check_ranks(self.run, self.group, spec.libraries)
         if code:
             code.check(self.run, self.group)
         self.faults = Injector(spec.inject, self.run, self.group)
@@ -33,11 +48,26 @@ class Rank:
         self.first_settings = spec.decision_settings(self.group.lead(self.run.first_config))
         self.has_begun = self.group.lead(self.run.has_begun)
         self._wish = spec.wish(self.group.size)
+        # If the ranks' processors differ, it matters which rank has which.
+        stacks = self.stacks if len(set(self.stacks)) > 1 else self.stacks[0]
+        hashes = code and [code.named_hashes(), code.hashes_now()]
+        ours = Setup(checksum([stacks, hashes]), spec.launch_id)
+        self.setup = Setup(*self.group.broadcast(ours))
+        self.rehearsal: repeats.Rehearsal | None = None  # from a dry run, for the next session
+        # False while the next session only goes on, as at a stage. To go back then would never end.
+        self.is_restarting = True
 
     @property
     def wanted_settings(self) -> Settings:
         """The settings with which this launch is to end the run."""
         return self.generation.history.wanted(self.first_settings, self._wish)
+
+    def group_for(self, parallel: ParallelConfig) -> Group:
+        """Return the ranks as a session's replicas. Each layout is kept, with its meshes."""
+        replicas = parallel.replicas_on(self.group.nodes)
+        return self._layouts.setdefault(
+            replicas, dataclasses.replace(self.group, replicas=replicas)
+        )
 
     def _check_same_folder(self) -> None:
         """Under torchrun each rank reads the settings itself, so a time stamp may differ."""
@@ -54,13 +84,29 @@ class Rank:
                 )
 
     def find_checkpoint(self) -> Checkpoint:
-        """Agree with the other ranks on the newest valid checkpoint in any tier."""
+        """Agree with the other ranks on the checkpoint to go on from, in any tier."""
         heartbeat.enter("restore")
+        if self.rehearsal:
+            return self.rehearsal.snapshot
         not_finite.go_back_if_marked(self.spec.checkpoint, self.generation, self.group)
-        return find_checkpoint(self.spec.checkpoint, self.generation, self.group)
+        fields = self.group.lead(self._proof) if self.is_restarting else None
+        self.is_restarting = False
+        proof = Proof(*fields) if fields else None
+        return find_checkpoint(self.spec.checkpoint, self.generation, self.group, proof=proof)
+
+    def _proof(self) -> Proof | None:
+        """Steps are worth repeating only if this launch will make them as they were made before."""
+        history = self.generation.history
+        proof = repeats.proof_for(self.generation, self.setup)
+        if not proof or not self.spec.audit.every:
+            return None
+        is_changing = history.next_decision(self.first_settings, self._wish, proof.last_step)
+        return None if is_changing else proof
 
     def resume_from(self, found: Checkpoint) -> bool:
         """Record what this launch changes about the run. Returns whether the ranks only stop."""
+        if self.rehearsal:  # to all else, this is no restart
+            return False
         self.faults.reach("restore", found.step)
         # A signal may have reached only some ranks, and all must take the same branch below.
         is_stopping = any(self.group.gather(bool(self.stop_request)))
@@ -78,7 +124,7 @@ class Rank:
             elastic.log_if_resized(self.run, self.group.size, found.step)
         self.generation.grant(self.group, first, self._wish, found.step)
 
-        position = found.manifest.values.get("stream.position", 0) if found.manifest else 0
+        position = found.value("stream.position", 0)
         self.generation.add_ranges(self.group, "skip", self.spec.spike.skip, next_step, position)
         if batch := first.get("train.global_batch"):  # only `ftgpt train` can inject a bad batch
             noise = self.faults.bad_positions(batch)

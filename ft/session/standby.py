@@ -7,7 +7,6 @@ takes a rank at the next restart. `launcher/local/standbys.py` starts it, and gi
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import gc
 import os
@@ -60,8 +59,7 @@ class Standby:
         unfilled = {name for name, tensor in sharding.named_tensors(model) if tensor.is_meta}
         if unfilled and init is None:
             raise InputError("the model is on the meta device, so standby.shard() needs `init`")
-        config = dataclasses.replace(self._spec.parallel, replicas=1)
-        sharding.shard(model, blocks[:BLOCKS], config, self.group, activations)
+        sharding.shard(model, blocks[:BLOCKS], self._spec.parallel, self.group, activations)
         if init:
             tensors = [(name, t) for name, t in sharding.named_tensors(model) if name in unfilled]
             sharding.initialise(tensors, init, self._spec.seed)

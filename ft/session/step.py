@@ -1,11 +1,13 @@
 """`Step`: what a training loop calls within one step. `session.py` shows the whole loop."""
 
 import contextlib
+import itertools
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ft.base.call_order import Call, CallOrder
 from ft.base.cursor import Cursor
@@ -13,6 +15,7 @@ from ft.base.errors import InputError
 from ft.checkpoint.checkpointer import Checkpointer
 from ft.guard.audit import Audit
 from ft.guard.guard import Guard
+from ft.guard.repeats import Repeats
 from ft.guard.straggler import Stragglers
 from ft.launcher.stop import StopRequest
 from ft.optim.stock import StockOptimizers
@@ -21,12 +24,20 @@ from ft.parallel.grad_norm import Squares, clip_, gradients_of
 from ft.parallel.group import Group
 from ft.parallel.results import ResultExchange, Results
 from ft.parallel.rng import seed_all
+from ft.parallel.sum_plan import SumPlan
 from ft.records import jsonl
+from ft.records.fingerprints import fingerprint
+from ft.session.batches import MicroBatch
 from ft.session.injector import Injector
 from ft.session.metrics import StepMetrics
 from ft.session.profiler import StepProfiler
+from ft.session.sharded_model import ShardedModel
 from ft.session.step_means import StepMeans, results_of, token_count
 from ft.watchdog import heartbeat
+
+# A stop waits for an audited step only if so many steps fit into `launch.grace`. That step and the
+# one under way then take under a quarter of it, and leave the rest for the save.
+_STEPS_IN_GRACE = 16
 
 
 @dataclass
@@ -34,6 +45,8 @@ class Votes:
     """What the ranks agreed on in the last `step.synchronize()`. The session acts on it."""
 
     stop: bool
+    depends_on_size: bool  # some step since the restore may give other bits on other ranks
+    wants_stop: bool = False  # `stop` may follow a step later, after an audit
     saves: list[bool] = field(default_factory=list)
 
 
@@ -45,16 +58,18 @@ class StepParts:
     group: Group
     order: CallOrder
     stream: Cursor
-    parameters: list[nn.Parameter]
+    model: ShardedModel
     optimizers: StockOptimizers
     exchange: ResultExchange
     # These look for faults:
     audit: Audit
+    repeats: Repeats
     guard: Guard
     stragglers: Stragglers
     # These save and stop:
     checkpointer: Checkpointer
     stop_request: StopRequest
+    grace_s: float
     votes: Votes
     must_stop: Callable[[], bool]
     # These keep records:
@@ -88,7 +103,8 @@ class Step:
         self._order = parts.order
         self._count = 0  # of micro-batches
         self._size = 0  # of each
-        self._micro_batch = 0  # the number of the current one
+        self._micro_batch: int | None = None  # the number of the current one
+        self._began = time.monotonic()
         self._computed: dict[int, Results] = {}  # by the micro-batch's number
         self._outcome: _Outcome | None = None
 
@@ -118,14 +134,27 @@ class Step:
             raise InputError(f"a step cannot have {count} micro-batches of {size} samples")
         self._count = count
         self._size = size
-        for number in parts.audit.micro_batches(self.number, count):
-            self._order.advance(Call.NEXT_MICRO_BATCH, then=Call.BACKWARD)
-            parts.profiler.enter("forward")
-            self.position = stream.after(stream.position, number * size)
-            seed_all(parts.seed, "train", self.position)
-            self._micro_batch = number
-            yield number
+        numbers = parts.audit.micro_batches(self.number, count)
+        with parts.model.gathered_weights.kept():
+            for number in numbers:
+                self._order.advance(Call.NEXT_MICRO_BATCH, then=Call.BACKWARD)
+                parts.profiler.enter("forward")
+                self.position = stream.after(stream.position, number * size)
+                seed_all(parts.seed, "train", self.position)
+                self._micro_batch = number
+                yield number
+        self._micro_batch = None
         self._order.advance(Call.NEXT_MICRO_BATCH, then=Call.SYNCHRONIZE)
+
+    def current_micro_batch(self) -> MicroBatch | None:
+        """Describe the micro-batch that the loop's body is computing, for `session.batches`."""
+        if self._micro_batch is None:
+            return None
+        stream, share = self._parts.stream, self._plan().share(self._parts.group.rank)
+        numbers = (ahead * self._count + n for ahead in itertools.count() for n in share)
+        current = self._micro_batch
+        later = (stream.after(stream.position, n * self._size) for n in numbers if n > current)
+        return MicroBatch(self.position, self._size, stream.position, later)
 
     @contextlib.contextmanager
     def reading_data(self) -> Iterator[None]:
@@ -156,6 +185,7 @@ class Step:
         parts.profiler.enter("backward")
         count = None if tokens is None else token_count(tokens)
         results = results_of(loss, count, {} if metrics is None else metrics)
+        assert self._micro_batch is not None
         self._computed[self._micro_batch] = results
         # The backward pass waits for other ranks, so its time does not show a straggler.
         with parts.stragglers.paused(), parts.faults.in_backward(self.number, loss):
@@ -163,10 +193,11 @@ class Step:
         heartbeat.tick()
         parts.faults.reach("backward", self.number)
 
-    def synchronize(self) -> None:
+    def synchronize(self) -> Self:
         """Agree with the other ranks on the loss and the gradient norm, and on what to do next.
 
         Change no weight before this call, as the last step's snapshot may still be reading them.
+        It returns this step.
         """
         parts, stream = self._parts, self._parts.stream
         self._order.check(Call.SYNCHRONIZE)
@@ -175,15 +206,20 @@ class Step:
 
         parts.audit.check_step(self.number)
         save_votes = parts.checkpointer.fence(self.number)  # waits for that snapshot's copy
-        squares = Squares.of_gradients(gradients_of(parts.parameters), parts.group)
+        squares = Squares.of_gradients(gradients_of(parts.model.parameters), parts.group)
         times = parts.stragglers.end_step()
         # Clocks and signals differ between ranks, and a rank that stopped or saved by itself would
         # hang the others. So each only votes, and all act on the outcome.
-        stop_vote = bool(parts.stop_request)
+        ours = bool(parts.stop_request), self._is_short_of_time(), parts.optimizers.depend_on_size
         results, votes = parts.exchange.exchange(
-            self._computed, self._count, stop_vote, *save_votes, counts=[squares.sums, times]
+            self._computed, self._plan(), *ours, *save_votes, counts=[squares.sums, times]
         )
-        parts.votes.stop, *parts.votes.saves = votes
+        wants_stop, is_short_of_time, depends_on_size, *parts.votes.saves = votes
+        parts.votes.wants_stop = wants_stop
+        parts.votes.stop = wants_stop and (
+            is_short_of_time or not parts.audit.delays_stop(self.number)
+        )
+        parts.votes.depends_on_size |= depends_on_size
         parts.stragglers.compare(self.number, times)
         norm = squares.norm()
 
@@ -195,15 +231,24 @@ class Step:
         elif means.tokens == 0:
             parts.warn(f"step {self.number} counts no token, so its loss and its gradient are 0")
 
-        # This check comes before the update, so that a NaN never reaches a checkpoint.
+        # These checks come before the update, so that a NaN never reaches a checkpoint.
+        found = fingerprint(means.loss, norm)
+        parts.repeats.compare(self.number, found, parts.votes.depends_on_size)
         is_spike = parts.guard.rejects(self.number, means.losses, means.loss, norm, self._size)
         self._outcome = _Outcome(means, norm, is_spike)
         self._order.advance(Call.SYNCHRONIZE, then=Call.ROLL_BACK if is_spike else Call.LOG)
         if not is_spike:
+            parts.repeats.accept(self.number, found, wants_stop)
             stream.position = stream.after(stream.position, self._count * self._size)
             seed_all(parts.seed, "update", self.number)
             parts.optimizers.note_gradients()
             parts.profiler.enter("update")
+        return self
+
+    def _is_short_of_time(self) -> bool:
+        """Whether this rank's node is leaving, and cannot wait for one more step."""
+        seconds = time.monotonic() - self._began
+        return self._parts.stop_request.leaving and _STEPS_IN_GRACE * seconds > self._parts.grace_s
 
     @property
     def loss(self) -> float:
@@ -243,6 +288,11 @@ class Step:
         self._order.check(Call.LOG, made="step.clip()")
         if not max_norm > 0:
             raise InputError(f"step.clip() needs a norm above 0, not {max_norm}")
+        if self._parts.optimizers.gradients_have_changed():
+            raise InputError(
+                "step.clip() uses step.grad_norm, but the loop has changed the gradients since "
+                "that was measured, as a GradScaler does. Call step.clip() before any such change"
+            )
         clip_(self._gradient_shards(), self.grad_norm, max_norm)
         self._parts.optimizers.note_gradients()
 
@@ -263,8 +313,11 @@ class Step:
         )
         parts.complete(row)
 
+    def _plan(self) -> SumPlan:
+        return self._parts.model.gradients.plan(self._count)
+
     def _gradient_shards(self) -> list[Tensor]:
-        return [sharding.local_rows(g) for g in gradients_of(self._parts.parameters)]
+        return [sharding.local_rows(g) for g in gradients_of(self._parts.model.parameters)]
 
     def _synchronized(self, name: str) -> _Outcome:
         if self._outcome is None:

@@ -1,11 +1,13 @@
 """A loop of one's own: what `ft.run` gives it, and the mistakes that it cannot make silently."""
 
 import contextlib
+import difflib
 import gzip
 import json
 import os
 import sys
 from functools import partial
+from pathlib import Path
 
 import own_loop
 import pytest
@@ -16,7 +18,7 @@ from torch import nn
 
 import ft
 from ft import harness
-from ft.entry import entry
+from ft.entry.own_loop import OVERRIDES
 from ft.session.step_gate import StepGate
 
 pytestmark = pytest.mark.job
@@ -31,7 +33,7 @@ def test_the_loop_runs_on_two_launchers_and_survives_a_kill(run_loop, tmp_path, 
         for node in "ab":
             own = {"launch.node": node, "checkpoint.memory_dir": f"{tmp_path}/ram/{node}"}
             own |= {"launch.addr": "127.0.0.1", "launch.last_call": 0.5, "launch.nproc": 1}
-            env = os.environ | {entry.OVERRIDES: json.dumps(own), "PYTHONPATH": str(ROOT)}
+            env = os.environ | {OVERRIDES: json.dumps(own), "PYTHONPATH": str(ROOT)}
             job = harness.Job([sys.executable, own_loop.__file__], hurt.path, cwd=tmp_path, env=env)
             jobs.append(stack.enter_context(job))
         jobs[0].wait_for("held")
@@ -203,13 +205,13 @@ def test_a_model_whose_first_weights_are_unclear_is_refused(run_loop, build, ini
     assert message in run_loop(partial(shard_only, build=build, init=init), status=2).output
 
 
-def test_a_transformers_model_keeps_its_weights_and_its_buffers(tmp_path, run_loop, monkeypatch):
+@pytest.fixture
+def tiny_llama(tmp_path, monkeypatch):
+    """A model in the folder `m`, its vocabulary, and a text. The examples can be imported."""
     import tokenizers
     import transformers
 
     monkeypatch.syspath_prepend(ROOT / "examples")
-    import finetune
-
     text = write_text(tmp_path / "text.txt", words=400)
     words = {word: number for number, word in enumerate(sorted(set(text.read_text().split())))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
@@ -217,11 +219,54 @@ def test_a_transformers_model_keeps_its_weights_and_its_buffers(tmp_path, run_lo
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "m")
     shape = {"hidden_size": 12, "intermediate_size": 7, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=len(words), num_hidden_layers=1, initializer_range=1.0, **shape
+        vocab_size=len(words),
+        num_hidden_layers=1,
+        initializer_range=1.0,
+        tie_word_embeddings=True,
+        **shape,
     )
     model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(tmp_path / "m")
+    return model, words, text
 
+
+def test_a_hugging_face_loop_is_ported_in_15_lines(tiny_llama, tmp_path, run_loop, monkeypatch):
+    import causal_lm
+    import causal_lm_plain
+    import transformers
+
+    plain, ported = (
+        Path(m.__file__).read_text().splitlines() for m in (causal_lm_plain, causal_lm)
+    )
+    assert (
+        sum(line.startswith("+ ") and line != "+ " for line in difflib.ndiff(plain, ported)) <= 15
+    )
+
+    def arguments(out):
+        options = [f"--model={tmp_path / 'm'}", "--block-size=8", "--steps=10", "--lr=0.01"]
+        monkeypatch.setattr(sys, "argv", ["", str(tiny_llama[2]), str(tmp_path / out), *options])
+
+    arguments("calm")
+    calm = run_loop(causal_lm.main, ranks=1, name="calm").run
+    arguments("run")
+    kills = [ft.Fault("kill", 5, rank=2), ft.Fault("kill", 9, phase="update")]
+    hurt = run_loop(causal_lm.main, ranks=3, inject=kills, audit=None).run
+    assert len(hurt.events("restore")) == 2
+    assert harness.first_difference(calm.path, hurt.path) is None
+
+    exported = transformers.AutoModelForCausalLM.from_pretrained(hurt.path / "model")
+    saved = harness.final_state(calm.path)
+    assert all(torch.equal(t, saved[f"model.{name}"]) for name, t in exported.state_dict().items())
+    arguments("plain")
+    causal_lm_plain.main()
+    files = [tmp_path / name / "model/model.safetensors" for name in ("run", "plain")]
+    assert files[0].stat().st_size == files[1].stat().st_size  # the tied weight is saved once
+
+
+def test_a_transformers_model_keeps_its_weights_and_its_buffers(tiny_llama, tmp_path, run_loop):
+    import finetune
+
+    model, words, text = tiny_llama
     train = partial(finetune.train, model_name=str(tmp_path / "m"), text_file=text, steps=4)
     calm = run_loop(train, ranks=1, name="calm").run
     hurt = run_loop(train, inject=[ft.Fault("kill", 4)]).run
@@ -259,7 +304,7 @@ def test_a_profile_has_a_trace_for_each_rank_and_changes_no_bit(run, reference):
         ({"checkpoint": {"every": 5}}, "checkpoint must be an ft.CheckpointConfig"),
         ({"launch": ft.LaunchConfig(nnodes=2)}, "launch.nnodes must be of type str, not 2"),
         ({"parallel": ft.ParallelConfig(reduce="orderd")}, "must be ordered or native"),
-        ({"parallel": ft.ParallelConfig(replicas=2)}, "Add parallel.reduce=native"),
+        ({"parallel": ft.ParallelConfig(replicas=3)}, "does not divide the 2 ranks"),
         ({"inject": [ft.Fault("melt", 1)]}, "inject: kind must be"),
         ({"inject": [ft.Fault("bad_batch", 1)]}, "needs the data stream"),
         ({"settings": {"betas": (0.9, 0.95)}}, "the setting betas must be"),

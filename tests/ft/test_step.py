@@ -16,6 +16,7 @@ from ft.parallel import sharding
 from ft.parallel.gradients import Gradients
 from ft.parallel.group import Group
 from ft.parallel.results import ResultExchange
+from ft.parallel.sum_plan import SumPlan
 from ft.session.step_means import StepMeans, results_of, token_count
 
 SAMPLES = 10  # in a step
@@ -191,19 +192,21 @@ def exchange_on_a_rank(group):
     for length in 1, 9, 9, 3:
         collectives.append(0)
         computed = {}
-        for number in group.share(2):  # of the three ranks, one has nothing to send
+        plan = SumPlan(group.nodes, 2, 1)
+        for number in plan.share(group.rank):  # of the three ranks, one has nothing to send
             items = [("a", torch.tensor(2**40 + 1)), ("b", torch.full((length,), number + 0.5))]
             computed[number] = dict(reversed(items) if number else items)
-        results, votes = exchange.exchange(computed, 2, group.rank == 2, False)
+        results, votes = exchange.exchange(computed, plan, group.rank == 2, False)
         assert results["a"].tolist() == [2**40 + 1] * 2
         assert results["b"].tolist() == [[0.5] * length, [1.5] * length]
         assert votes == [True, False]
     Group.all_reduce = all_reduce
 
     for odd in {"b": torch.ones(2)}, {"a": torch.ones(500)}, {"a": torch.ones(2, 1)}:
-        computed = {n: odd if n == 4 else {"a": torch.ones(2)} for n in group.share(5)}
+        plan = SumPlan(group.nodes, 5, 1)
+        computed = {n: odd if n == 4 else {"a": torch.ones(2)} for n in plan.share(group.rank)}
         with pytest.raises(ft.InputError) as error:
-            exchange.exchange(computed, 5)
+            exchange.exchange(computed, plan)
         errors.append(str(error.value))
 
     # On a GPU a count stays a tensor. This takes that path on the CPU.

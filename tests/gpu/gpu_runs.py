@@ -46,6 +46,7 @@ EVERY_RUN_BUT_CHAOS = [
     "eval.every=4",
     "checkpoint.every=0",
     "checkpoint.memory_every=1",
+    "audit.rehearse=false",  # it would compile twice. The chaos trial has the default.
     "watchdog.timeout=500",  # jobs that share the machine must not look hung
 ]
 EAGER = ["parallel.compile=false", "parallel.loss=plain"]

@@ -113,6 +113,7 @@ def test_a_node_that_cannot_compile_is_refused_before_the_launch(run, tmp_path, 
     assert not outcome.run.path.exists()
 
 
+@pytest.mark.job
 def test_such_a_node_does_not_end_a_job_that_others_have_begun(reference, monkeypatch):
     monkeypatch.setenv("CXX", "/no/compiler")
     with pytest.raises(ft.Fatal, match="needs the compiler") as caught:

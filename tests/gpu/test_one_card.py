@@ -121,7 +121,7 @@ def test_a_lost_node_is_restored_from_the_ram_of_its_peer(runs):
     run = runs["lost_node"]
     assert field(run, "start", "world_size") == [2, 2]
     assert field(run, "restore", "source") == ["peer"]
-    assert field(run, "restore") == [FAULT_STEP - 1]
+    assert field(run, "restore") == [FAULT_STEP - 2]
     assert_same_bytes(runs["small"], run)
 
 

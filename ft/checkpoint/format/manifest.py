@@ -7,7 +7,7 @@ they are complete. It holds their checksums, and one of its own content.
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import xxhash
@@ -58,8 +58,6 @@ class _BaseManifest:
     decisions: list[dict[str, Any]]  # those that were in force at this step
     values: dict[str, Any]  # the state that is not tensors
     files: list[ShardFile]
-    # The number of HSDP replicas. Only the files of the first replica's ranks hold rows.
-    replicas: int = field(default=1, kw_only=True)
 
     def to_json(self) -> str:
         body = {"format": FORMAT, **vars(self), "files": [vars(file) for file in self.files]}
@@ -76,6 +74,7 @@ class _BaseManifest:
             version = body.pop("format")
             if version != FORMAT:
                 raise InputError(f"{where} has format {version}; this ftgpt reads {FORMAT}")
+            _drop_empty_shards(body)
             files = [ShardFile(**entry) for entry in body.pop("files")]
             if not all(SHARD_NAME.fullmatch(file.name) for file in files):
                 raise Damaged(f"{where} lists a file that is no shard of its folder")
@@ -86,7 +85,7 @@ class _BaseManifest:
 
 @dataclass(frozen=True)
 class Manifest(_BaseManifest):
-    """Describes a whole checkpoint. Its files are in rank order."""
+    """Describes a whole checkpoint. Its files are in the order of the rows."""
 
     run_id: str
     tensors: Description
@@ -95,12 +94,21 @@ class Manifest(_BaseManifest):
 
 @dataclass(frozen=True)
 class SnapshotManifest(_BaseManifest):
-    """Describes one rank's shard. A snapshot in RAM exists while every rank's shard has one."""
+    """Describes one shard. A snapshot in RAM exists while every shard has one, on some node."""
 
     token: str  # the generation's random token; see `Generation.descends_from`
-    rank: int
-    world_size: int
+    rank: int  # within its replica, so this is the shard's number
+    world_size: int  # of a replica, so this is the number of shards
     layout: str  # a checksum of the tensors' description, which is too long to repeat
+
+
+def _drop_empty_shards(body: dict[str, Any]) -> None:
+    """Under HSDP, earlier releases wrote a file with no rows for each rank of a later replica."""
+    replicas = body.pop("replicas", 1)
+    if "world_size" in body:
+        body["world_size"] //= replicas
+    else:
+        body["files"] = body["files"][: len(body["files"]) // replicas]
 
 
 def _hash(content: Buffer | bytes) -> str:

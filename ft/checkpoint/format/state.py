@@ -1,6 +1,5 @@
 """Splitting `state_dict`s into tensors, which go into shard files, and the rest, which is JSON."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ft.base.errors import InputError
+from ft.checkpoint.format.values import decode, encode
 
 
 class Stateful(Protocol):
@@ -71,15 +71,12 @@ class State:
         }
 
     def frozen_values(self) -> dict[str, Any]:
-        """Return a deep copy of the values. Refuses any that JSON would not restore exactly."""
+        """Return a deep copy of the values, as JSON can hold them."""
         frozen = {}
         for name, value in self.values.items():
             try:
-                frozen[name] = json.loads(json.dumps(value))
-                # Compare the reprs too, because NaN is not equal to itself.
-                if frozen[name] != value and repr(frozen[name]) != repr(value):
-                    raise ValueError("JSON has no tuples, and only strings for keys")
-            except (TypeError, ValueError) as error:
+                frozen[name] = encode(value)
+            except TypeError as error:
                 raise InputError(
                     f"cannot save {name}, as a tensor or as JSON: {error}. Keep it in lists and "
                     "dicts, or compute it from step.number and leave it out of the state"
@@ -89,9 +86,9 @@ class State:
     def apply(self, values: Mapping[str, Any]) -> None:
         """Load the parts with these values, and with `tensors`, which the caller has filled."""
         for name, (node, key) in self._places.items():
-            node[key] = values[name]
+            node[key] = decode(values[name])
         for name, part in self._parts.items():
-            part.load_state_dict(self._dicts[name])
+            _load(part, self._dicts[name])
 
 
 def _state_dict_of(part: Stateful) -> dict[str, Any]:
@@ -99,6 +96,16 @@ def _state_dict_of(part: Stateful) -> dict[str, Any]:
         # By default torch detaches each DTensor, which takes longer than a small snapshot does.
         return part.state_dict(keep_vars=True)
     return part.state_dict()
+
+
+def _load(part: Stateful, state: dict[str, Any]) -> None:
+    if isinstance(part, nn.Module) and type(part).load_state_dict is nn.Module.load_state_dict:
+        # Its parameters are filled already. To copy each DTensor onto itself takes a millisecond.
+        filled = {id(parameter) for parameter in part.parameters()}
+        rest = {key: value for key, value in state.items() if id(value) not in filled}
+        part.load_state_dict(rest, strict=False)
+    else:
+        part.load_state_dict(state)
 
 
 def _check_placements(name: str, tensor: Tensor) -> None:

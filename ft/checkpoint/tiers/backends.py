@@ -37,8 +37,8 @@ class Backend(Protocol):
 
     def delete(self, name: str) -> None: ...
 
-    def names(self) -> list[str]:
-        """Return the name of every file that is directly inside a step's folder."""
+    def names(self, folder: str = "") -> list[str]:
+        """Return the names that are directly in a folder, or none if it does not exist."""
 
     def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
         """Free the space of the unfinished writes whose file names `is_abandoned` accepts."""
@@ -74,16 +74,14 @@ class Folder:
             with contextlib.suppress(OSError):  # this fails while other files are in it
                 path.parent.rmdir()
 
-    def names(self) -> list[str]:
-        if not self._root.exists():
+    def names(self, folder: str = "") -> list[str]:
+        path = self._root / folder
+        if not path.exists() or (folder and path.is_file()):
             return []
-        # A glob would be shorter, but it treats a folder that it cannot read as an empty one.
-        names = []
-        for folder in self._root.iterdir():
-            if folder.name.startswith("step-"):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    names += [f"{folder.name}/{file.name}" for file in folder.iterdir()]
-        return names
+        try:
+            return [file.name for file in path.iterdir()]
+        except FileNotFoundError:  # it has just been deleted
+            return []
 
     def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
         """Do nothing. A killed write leaves a temporary file here, which `names` lists."""

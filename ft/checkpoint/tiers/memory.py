@@ -32,14 +32,14 @@ from ft.records.run_dir import RunDir
 # other releases on this machine read it too, so the folder's inode has a file of its own.
 _OWNER = "run-dir.txt"
 _OWNER_INODE = "run-inode.txt"
-_REPLICA = "replica"
+_PEERS_COPY = "replica"  # how such a slot's name begins
 # A run folder that is not at its path may be unmounted or renamed, and come back.
 ORPHAN_AFTER_S = 7 * 24 * 3600
 
 
-def is_replica(slot: str) -> bool:
+def is_peers_copy(slot: str) -> bool:
     """Return whether the slot with this name holds a shard that another node sent."""
-    return slot.startswith(_REPLICA)
+    return slot.startswith(_PEERS_COPY)
 
 
 def _is_private(folder: Path) -> bool:
@@ -80,6 +80,7 @@ class Slot:
     """
 
     def __init__(self, path: Path | None, size: int) -> None:
+        self.name = path.stem if path else ""
         self._path = path
         self._size = size
         self._buffer: mmap.mmap | None = None
@@ -174,8 +175,8 @@ class Memory:
             return problem
         return None
 
-    def new_slot(self, size: int, *, replica: bool = False) -> Slot:
-        name = f"{_REPLICA if replica else 'own'}-{uuid.uuid4().hex[:12]}.safetensors"
+    def new_slot(self, size: int, *, for_peer: bool = False) -> Slot:
+        name = f"{_PEERS_COPY if for_peer else 'own'}-{uuid.uuid4().hex[:12]}.safetensors"
         return Slot(self.path / name, size)
 
     def _room(self) -> int:

@@ -1,6 +1,6 @@
 """The peer tier: each rank sends its shard over the network, into the RAM of the next node.
 
-The nodes form a ring. The copy on the next node is called the shard's *replica*.
+The nodes form a ring, so a shard outlives the loss of any one node.
 """
 
 import mmap
@@ -12,8 +12,14 @@ import torch.distributed as dist
 from ft.checkpoint.tiers.memory import Memory, Slot
 from ft.parallel.group import TIMEOUT, Group
 
-REPLICA_SLOTS = 2  # the replica that is arriving, and the last one that all ranks completed
+SLOTS = 2  # the copy that is arriving, and the last one that all ranks completed
 _SHARD_TAG, _LENGTH_TAG, _MANIFEST_TAG = range(3)  # the three messages of one transfer
+
+
+def are_needed(group: Group) -> bool:
+    """Return whether there are several nodes, and some shard is on only one of them."""
+    nodes, shards = group.nodes, group.shards
+    return len(set(nodes)) > 1 and any(len(set(nodes[n::shards])) == 1 for n in range(shards))
 
 
 def partners(nodes: Sequence[int]) -> list[int]:
@@ -35,11 +41,9 @@ class Peers:
     def __init__(self, group: Group, memory: Memory, shard_sizes: Sequence[int]) -> None:
         partner = partners(group.nodes)
         self._partner = partner[group.rank]
-        # The slots for each rank that sends to us. The next replica goes into the first of them.
+        # The slots for each rank that sends to us. The next copy goes into the first of them.
         self._slots = {
-            sender: [
-                memory.new_slot(shard_sizes[sender], replica=True) for _ in range(REPLICA_SLOTS)
-            ]
+            sender: [memory.new_slot(shard_sizes[sender], for_peer=True) for _ in range(SLOTS)]
             for sender in range(group.size)
             if partner[sender] == group.rank
         }
@@ -77,9 +81,13 @@ class Peers:
         slot.seal(manifest.decode())
 
     def rotate(self) -> None:
-        """Let the next `swap` overwrite the older replicas. Call it once all have the new ones."""
+        """Let the next `swap` overwrite the older copies. Call it once all have the new ones."""
         for slots in self._slots.values():
             slots.reverse()
+
+    def newest_copies(self) -> list[Slot]:
+        """Return the slots of the last copies that all ranks have completed."""
+        return [slots[-1] for slots in self._slots.values()]
 
     def close(self) -> None:
         dist.destroy_process_group(self._channel)

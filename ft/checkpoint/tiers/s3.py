@@ -127,10 +127,12 @@ class S3:
     def delete(self, name: str) -> None:
         self._call("delete_object", Key=self._prefix + name)
 
-    def names(self) -> list[str]:
-        paths = self._request(lambda: self._fs.find(self._root))
-        names = [path.removeprefix(f"{self._root}/") for path in paths]
-        return [name for name in names if name.count("/") == 1]
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            paths = self._request(lambda: self._fs.ls(f"{self._root}/{folder}", detail=False))
+        except FileNotFoundError:
+            return []
+        return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
         page_start: dict[str, str] = {}

@@ -10,7 +10,7 @@ import functools
 import os
 import re
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
@@ -66,8 +66,6 @@ class Storage:
         else:
             self.root = os.path.abspath(os.path.expanduser(root))  # noqa: PTH100, PTH111
             self._backend = Folder(self.root, on_progress)
-        # Milestones pile up and never change, so we cache their manifests for later listings.
-        self._milestones: dict[int, Manifest] = {}
 
     @classmethod
     def of(cls, config: CheckpointConfig, run: RunDir) -> Self:
@@ -139,44 +137,51 @@ class Storage:
 
     # Reading
 
-    def entries(self, only: int | None = None) -> list[Entry]:
-        """Return an entry for every step that has files of ours, or `only` one, newest first."""
+    def steps(self) -> list[int]:
+        """Return the steps that have a folder, newest first."""
+        matches = (re.fullmatch(r"step-(\d{8,})", name) for name in self._names(""))
+        return sorted({int(match[1]) for match in matches if match}, reverse=True)
+
+    def entries(self, steps: Iterable[int] | None = None) -> Iterator[Entry]:
+        """Yield an entry for each of the `steps` that has files of ours. By default, newest first.
+
+        Each is read when it is asked for, since an old run has thousands of milestones.
+        """
+        for step in self.steps() if steps is None else steps:
+            entry = Entry(step, list(filter(_OUR_FILE.fullmatch, self._names(_path(step, "")))))
+            if NAME in entry.names:
+                try:
+                    entry.manifest = self.manifest(step)
+                except Damaged as error:
+                    entry.problem = str(error)
+            if entry.names:
+                yield entry
+
+    def _names(self, folder: str) -> list[str]:
         try:
-            paths = _retrying(self._backend.names)
+            return _retrying(lambda: self._backend.names(folder))
         except _NOT_RETRIED:
             raise
         except OSError as error:
             raise self._unreachable(error) from error
-        found: dict[int, Entry] = {}
-        for path in paths:
-            if match := re.fullmatch(rf"step-(\d{{8,}})/({_OUR_FILE.pattern})", path):
-                step = int(match[1])
-                if only in (None, step):
-                    found.setdefault(step, Entry(step, [])).names.append(match[2])
-        for entry in found.values():
-            if NAME in entry.names:
-                try:
-                    entry.manifest = self.manifest(entry.step)
-                except Damaged as error:
-                    entry.problem = str(error)
-        return [found[step] for step in sorted(found, reverse=True)]
 
-    def survey(self, run: RunDir, decisions: History) -> list[Entry]:
-        """Return the checkpoints that are valid under `decisions`, newest first.
+    def survey(
+        self, run: RunDir, decisions: History, steps: Iterable[int] | None = None
+    ) -> Iterator[Entry]:
+        """Yield those of the `entries` that are valid checkpoints under `decisions`.
 
         Those whose manifest is damaged or lost are included, with a `problem`, since they may
-        have been valid. Raises InputError if a checkpoint belongs to another run.
+        have been valid. Raises InputError at a checkpoint that belongs to another run.
         """
         run_id = run.environment()["run_id"]
-        surveyed = []
-        for entry in self.entries():
+        for entry in self.entries(steps):
             manifest = entry.manifest
             where = self.where(entry.step)
             if not manifest:
                 if not entry.problem and run.was_stored(entry.step):
                     entry.problem = f"{self.where(entry.step, NAME)} is missing"
                 if entry.problem:
-                    surveyed.append(entry)
+                    yield entry
             elif manifest.run_id != run_id:
                 raise InputError(
                     f"{where} is another run's: it lacks the run_id that {run.environment_file} "
@@ -185,17 +190,14 @@ class Storage:
             else:
                 check_old_claims(run, decisions, manifest.decisions, where)
                 if decisions.is_valid_checkpoint(entry.step, manifest.decisions, where):
-                    surveyed.append(entry)
-        return surveyed
+                    yield entry
 
     def manifest(self, step: int) -> Manifest:
         """Read a step's manifest. Raises Damaged if it is missing or wrong."""
         where = self.where(step, NAME)
-        manifest = self._milestones.get(step) or Manifest.from_json(self._read(step, NAME), where)
+        manifest = Manifest.from_json(self._read(step, NAME), where)
         if manifest.step != step:
             raise Damaged(f"{where} is that of step {manifest.step}")
-        if manifest.milestone:
-            self._milestones[step] = manifest
         return manifest
 
     def read(self, step: int, file: ShardFile) -> bytearray:
@@ -256,7 +258,7 @@ class Storage:
         step = manifest.step
         # The folder may hold an earlier save of this step: incomplete, damaged or rolled back.
         # Its shards must go, since torch.distributed.checkpoint reads every shard in a folder.
-        for entry in self.entries(only=step):
+        for entry in self.entries([step]):
             old = entry.manifest
             if old and old.run_id != manifest.run_id:
                 raise FileExistsError(f"{self.where(step)} belongs to another run")
@@ -288,7 +290,7 @@ class Storage:
         elif is_whole:
             differs = self._digest(old) != self._digest(new)  # the number of ranks may differ
         else:
-            differs = (len(old.files), old.replicas) == (len(new.files), new.replicas)
+            differs = len(old.files) == len(new.files)
         if is_whole or differs:
             self.delete(entry, new.generation, but=[NAME, *(file.name for file in old.files)])
         if differs:
@@ -305,7 +307,6 @@ class Storage:
         """
         if entry.manifest and entry.manifest.generation > generation:
             return
-        self._milestones.pop(entry.step, None)
         # The manifest goes first, so that it never lists what is gone.
         for name in sorted(entry.names, key=lambda name: name != NAME):
             match = _OUR_FILE.fullmatch(name)

@@ -122,7 +122,9 @@ class Cluster:
                         deadline = time.monotonic() + self._config.timeout
                 leaving = wait()
                 if leaving and not self._protocol.is_invited():
-                    raise LaunchEnded.stopped()
+                    is_outside = self._protocol.waiting_reason not in ("", "too few")
+                    early = f"node {self.me.name} stops before a group has formed"
+                    raise LaunchEnded.stopped("" if is_outside else early)
             too_few = f"too few nodes for launch.nnodes={self._config.nnodes}. Start more nodes"
             raise self._timed_out(self._store_error or too_few)
         except LaunchEnded:

@@ -38,11 +38,25 @@ _EXIT_TIMEOUT_S = 2
 # alive. These fields are private. By setting them, we make multiprocessing use our server.
 _server: Any = forkserver._forkserver
 _script_calls_cuda = False  # as it is imported, so that no fork server may import it
+_more_modules: dict[str, None] = {}  # all that `preload` has named, in order
 
 
 def preload(modules: Sequence[str]) -> None:
     """Name more modules to import, for a fork server that starts as a new interpreter."""
-    multiprocessing.set_forkserver_preload([*PRELOAD, *(() if _script_calls_cuda else modules)])
+    _more_modules.update(dict.fromkeys(modules))
+    more = () if _script_calls_cuda else _more_modules
+    multiprocessing.set_forkserver_preload([*PRELOAD, *more])
+
+
+def replace_to_import(modules: Sequence[str]) -> None:
+    """Like `preload`, but also end a running server that was started without these modules."""
+    if _more_modules.keys() >= set(modules):
+        return
+    for name in modules:
+        importlib.import_module(name)
+    if not device.breaks_forked_children():  # or the import may be what has called CUDA
+        kill()
+        preload(modules)
 
 
 def run_as_module(script: str) -> Any:

@@ -10,7 +10,7 @@ import data
 import ft
 import train
 from ft.parallel.gradients import Gradients
-from ft.session import session, step
+from ft.session import session, sharded_model, step
 
 
 def optimizer_state():
@@ -44,7 +44,7 @@ def schedule_position():
 
 def ordered_reduction():
     native = ft.ParallelConfig(reduce="native")
-    session.Gradients = lambda model, _, group, warn: Gradients(model, native, group, warn)
+    sharded_model.Gradients = lambda model, _, group, warn: Gradients(model, native, group, warn)
 
 
 def moving_average():

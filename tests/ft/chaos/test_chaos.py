@@ -86,6 +86,15 @@ def test_an_audit_from_before_an_sdc_fault_does_not_end_the_wait_for_it(trial, t
     assert " - " not in rows(output)["sdc"], "it must be noticed and undone before the next fault"
 
 
+@pytest.mark.parametrize("kind", ["kill-backward", "preempt-job"])
+def test_a_kill_or_a_stop_comes_between_an_sdc_and_its_audit(trial, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(settings, "MAX_NODES", 1)
+    output = trial("--seed", 2, "--faults", 2, "--kinds", f"sdc,{kind}")
+    assert list(rows(output)) == ["sdc", kind]
+    (found,) = ft.RunDir(tmp_path / "trials/seed-2/hurt").events("corruption")
+    assert found["step"] < 10  # before the first regular audit
+
+
 def test_a_per_rank_run_is_compared_with_its_replay(trial, tmp_path):
     output = trial("elastic.batch=per_rank", "--faults", 1, "--kinds", "preempt-node")
     assert "against its replay" in output
@@ -95,7 +104,8 @@ def test_a_per_rank_run_is_compared_with_its_replay(trial, tmp_path):
 def test_a_replay_can_fail_too(trial, sabotage, monkeypatch):
     sabotage("optimizer_state")
     monkeypatch.setattr(settings, "MAX_NODES", 1)
-    output = trial("elastic.batch=per_rank", "--faults", 1, "--kinds", "kill-backward", status=1)
+    unchecked = ["elastic.batch=per_rank", "audit.every=0"]  # or the run itself would notice
+    output = trial(*unchecked, "--faults", 1, "--kinds", "kill-backward", status=1)
     assert re.search(r"FAILED: step \d+ differs: loss", output)
 
 

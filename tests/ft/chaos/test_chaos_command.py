@@ -62,7 +62,7 @@ def test_a_loop_with_unsaved_state_fails(trial, tmp_path):
     assert "pass it to session.restore" in output
     assert re.search(r"Left out, as they need bad data.*: kill-rollback, bad-batch", output)
     assert re.search(r"not a wrapper around it: kill-launcher, preempt-job", output)
-    assert re.search(r"need a loop of \d+ steps: damaged-disk", output)
+    assert re.search(r"need a loop of \d+ steps: .*damaged-disk", output)
 
 
 @pytest.mark.parametrize(

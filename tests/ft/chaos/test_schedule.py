@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ft import InputError
-from ft.chaos.faults import KINDS
+from ft.chaos.faults import AFTER_SDC, KINDS
 from ft.chaos.schedule import draw, steps_needed
 from ft.chaos.settings import TrialSettings
 
@@ -52,9 +52,13 @@ def test_every_fault_has_what_it_needs(settings, seed, count, spare):
     assert sum(fault.needs_bad_data for fault in schedule.faults) <= 1
     nodes = settings.first_nodes
     free_from = 4
-    for fault in schedule.faults:
+    for before, fault in zip([None, *schedule.faults], schedule.faults, strict=False):
         assert KINDS[fault.kind].needs in settings.provides(nodes)
-        assert fault.step >= free_from
+        if before and before.meets_next:
+            assert (before.kind, fault.kind in AFTER_SDC) == ("sdc", True)
+            assert before.step < fault.step <= before.step + settings.audit_every
+        else:
+            assert fault.step >= free_from
         nodes = max(nodes + KINDS[fault.kind].node_change, settings.min_nodes)
         free_from = fault.step + steps_needed(fault.kind, settings)
         assert settings.min_nodes <= nodes <= settings.max_nodes

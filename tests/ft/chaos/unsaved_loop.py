@@ -32,4 +32,5 @@ def train(session):
 
 
 if __name__ == "__main__":
-    sys.exit(ft.run(train, sys.argv[1], device="cpu"))
+    # Without its checks, so that it is the trial that must find the bug.
+    sys.exit(ft.run(train, sys.argv[1], device="cpu", audit=ft.AuditConfig(every=0)))

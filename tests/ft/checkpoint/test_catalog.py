@@ -34,10 +34,14 @@ def test_the_newest_comes_first_and_only_snapshots_with_every_shard_count(lines,
     assert [(each.step, "RAM" if each.copies else "storage") for each in order] == expected
 
 
-def test_a_replica_is_the_second_choice():
-    lines = [(1, SlotLine(5, 1, 0, 1, "replica-a")), (0, SlotLine(5, 1, 0, 1, "own-b"))]
-    (snapshot,) = catalog.snapshots_in(lines)
-    assert snapshot.copies == [[Copy(0, "own-b"), Copy(1, "replica-a")]]
+def test_each_node_reads_its_own_copy_and_a_peers_is_the_last_choice():
+    slots = (1, "replica-a"), (0, "own-b"), (0, "own-c"), (2, "own-d")
+    (snapshot,) = catalog.snapshots_in([(node, SlotLine(5, 1, 0, 1, name)) for node, name in slots])
+    (untried,) = snapshot.copies
+    assert catalog.take_copies(untried) == [Copy(0, "own-c"), Copy(2, "own-d")]
+    assert catalog.take_copies(untried) == [Copy(0, "own-b")]
+    assert catalog.take_copies(untried) == [Copy(1, "replica-a")]
+    assert not untried
 
 
 def test_storage_is_left_alone_if_ram_is_as_new():

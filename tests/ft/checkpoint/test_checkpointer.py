@@ -60,7 +60,7 @@ class Stamped:
 
 def make_step(group, state, checkpoints, step):
     state.counter += 0.5  # as a forward pass changes a buffer, while the copy is under way
-    _, votes = group.exchange_rows(torch.zeros(1, 1), 1, *checkpoints.fence(step))
+    _, votes = group.exchange_rows(torch.zeros(1, 1), [0], 1, *checkpoints.fence(step))
     state.update(step)
     checkpoints.save(step, votes)
 
@@ -374,7 +374,7 @@ def test_files_and_folders_are_synced_before_the_manifest_has_its_name(tmp_path)
 
 
 def damage_each_file(group, root):
-    """Save steps 2 and 3 in every tier of two nodes. Then damage each file in turn, and restore."""
+    """Save three steps in every tier of two nodes. Then damage each file in turn, and restore."""
     group = dataclasses.replace(group, nodes=(0, 1))
 
     def settings(folder):
@@ -419,7 +419,7 @@ def damage_each_file(group, root):
 def test_any_one_damaged_file_leaves_a_whole_step_that_all_ranks_agree_on(tmp_path):
     outcomes, others = on_ranks(2, damage_each_file, tmp_path)
     assert outcomes == others
-    assert len(outcomes) == 3 * (16 + 8 + 6)
+    assert len(outcomes) == 3 * (20 + 10 + 6)
     assert set(map(tuple, outcomes)) == {
         ("checkpoints", 3, "memory"),
         ("checkpoints", 3, "peer"),

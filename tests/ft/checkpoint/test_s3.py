@@ -62,8 +62,17 @@ def s3(request, monkeypatch, tmp_path_factory):
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.05)
-            files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+            files = fsspec.filesystem(
+                "s3",
+                skip_instance_cache=True,
+                use_listings_cache=False,
+                config_kwargs={"read_timeout": None},
+            )
             files.mkdir("bucket")
+            # A new SeaweedFS 4.18 takes one write, and holds the next until it has warmed up.
+            # That takes 15 s, which is also how long a run waits for an answer.
+            files.pipe_file("bucket/first", b"1")
+            files.pipe_file("bucket/second", b"2")
             yield files, server
         finally:
             server.kill()

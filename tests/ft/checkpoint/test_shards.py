@@ -1,4 +1,4 @@
-"""The shard files, resharding, and where the replicas go."""
+"""The shard files, resharding, and where the peers' copies go."""
 
 import safetensors.torch
 import torch
@@ -9,6 +9,7 @@ from ft.checkpoint.format import shards
 from ft.checkpoint.reshard import overlaps
 from ft.checkpoint.slots import ram_needed
 from ft.checkpoint.tiers import peer
+from ft.parallel.group import Group
 from ft.parallel.sharding import rows_of
 
 TENSOR = st.fixed_dictionaries(
@@ -53,8 +54,14 @@ def test_sender_and_receiver_agree_on_the_rows_and_none_is_missed(length, old_si
     assert [row for _, _, row in sent] == list(range(length))
 
 
-def test_every_replica_is_on_another_node_and_counts_towards_its_ram():
-    nodes = [0, 0, 0, 1, 1, 2]
-    assert peer.partners(nodes) == [3, 4, 3, 5, 5, 0]
-    assert [ram_needed([10] * 6, nodes, node) for node in range(3)] == [140, 140, 80]
-    assert ram_needed([10, 10], [0, 0], 0) == 60
+def test_every_shard_is_on_two_nodes_and_counts_towards_their_ram():
+    def needs(nodes, replicas=1):
+        firsts = map(nodes.index, sorted(set(nodes)))
+        groups = [Group(rank, len(nodes), "cpu", "", nodes, replicas) for rank in firsts]
+        return [ram_needed([10] * len(nodes), group) for group in groups]
+
+    assert peer.partners([0, 0, 0, 1, 1, 2]) == [3, 4, 3, 5, 5, 0]
+    assert needs((0, 0, 0, 1, 1, 2)) == [140, 140, 80]
+    assert needs((0, 0)) == [60]
+    assert needs((0, 0, 1, 1), replicas=2) == [60, 60]  # the other replica takes a peer's place
+    assert needs((0, 0, 0, 1), replicas=2) == [140, 100]  # but here node 0 has both of a shard

@@ -200,7 +200,7 @@ def test_a_file_that_cannot_be_read_now_is_not_damaged(tmp_path, monkeypatch, nu
     monkeypatch.setattr(storage, "RETRY_AFTER_S", (0,))
     monkeypatch.setattr(backends.Folder, "read", fail)
     monkeypatch.setattr(backends.Folder, "names", fail)
-    for read in lambda: folder.manifest(1), folder.entries:
+    for read in lambda: folder.manifest(1), folder.steps:
         with pytest.raises(Unreachable, match=os.strerror(number)):
             read()
 
@@ -221,7 +221,9 @@ def store_random_tensors(stored, step, ranks, replicas):
             view.copy_(torch.rand(view.shape) * 100)
         files.append(ShardFile.of(content, rank, 1))
         stored.write(step, files[-1], content)
-    stored.commit(Manifest(1, step, [], {}, files, "id", tensors, False, replicas=replicas))
+    manifest = Manifest(1, step, [], {}, files, "id", tensors, False)
+    vars(manifest)["replicas"] = replicas  # as earlier releases wrote it
+    stored.commit(manifest)
 
 
 def digest_and_wait(group, folder, steps):

@@ -14,6 +14,7 @@ from support import (
     FTGPT,
     NO_REWIND,
     TRAIN,
+    UNCHECKED,
     field,
     flip_bit,
     inject,
@@ -93,7 +94,7 @@ def test_damaged_memory_is_named_and_storage_takes_over(run, reference, every_st
 
 
 def test_a_run_that_dies_in_its_last_flush_saves_from_memory(run, reference, every_step):
-    hurt = run(*every_step, "checkpoint.every=0", inject(("kill", 0, 12, "save"))).run
+    hurt = run(*every_step, "checkpoint.every=0", UNCHECKED, inject(("kill", 0, 12, "save"))).run
     assert [(row["step"], row["source"]) for row in hurt.events("restore")] == [(12, "memory")]
     assert harness.first_difference(reference, hurt.path) is None
 
@@ -107,7 +108,7 @@ def test_a_copy_of_a_run_does_not_resume_the_originals_later_snapshots(run, ever
     copy = run(*every_step, name="copy").run
     assert [(row["step"], row["source"]) for row in copy.events("restore")] == [(3, "disk")]
     assert (
-        field(run(*every_step, name="renamed").run, "restore")[-1] == 8
+        field(run(*every_step, name="renamed").run, "restore")[-1] == 6
     )  # and it has left them alone
 
 
@@ -172,7 +173,7 @@ def test_a_full_disk_is_reported_and_the_older_checkpoint_stays(start, every_ste
         output = job.output()
     assert f"step 6 was not saved: {disk}/step-00000006: [Errno {errno.ENOSPC}]" in output
     assert "error: cannot save step 9" in output
-    assert output.split("status ")[1].split() == f"1 {disk} step ranks MB state 3 2 0.2 ok".split()
+    assert output.split("status ")[1].split() == f"1 {disk} step shards MB state 3 2 0.2 ok".split()
 
 
 def test_retention_keeps_the_last_the_milestones_and_one_to_rewind_to(run):
@@ -198,7 +199,7 @@ def test_a_milestone_waits_for_a_slow_writer_and_is_not_skipped(run):
 
 
 def test_a_milestone_outlives_a_kill_in_its_flush(run, every_step):
-    settings = ["checkpoint.every=0", "checkpoint.milestone_every=5"]
+    settings = ["checkpoint.every=0", "checkpoint.milestone_every=5", UNCHECKED]
     # On one rank the snapshot is whole before its flush begins. Another rank's may not be.
     hurt = run(*every_step, *settings, "launch.nproc=1", inject(("kill", 0, 5, "save"))).run
     assert field(hurt, "restore") == [5]

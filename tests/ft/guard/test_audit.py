@@ -219,30 +219,30 @@ def test_a_node_with_other_kernels_gets_a_warning_and_no_blame(nodes):
 
 
 @job
-def test_a_model_that_is_not_deterministic_is_undecided(run_loop):
+@pytest.mark.parametrize(("ranks", "starts"), [(1, 2), (2, 1)])
+def test_a_model_that_is_not_deterministic_is_stopped_with_the_cause(run_loop, ranks, starts):
+    """A single rank may also be a faulty one, so new workers try once more."""
     train = partial(loop, fault="random")
     spike = ft.SpikeConfig(enabled=False)
-    strict = run_loop(train, ranks=1, spike=spike, audit=ft.AuditConfig(2), status=1)
-    assert "4 audits have failed" in strict.output
-    assert "The cause is undecided" in strict.output
-    assert not strict.run.events("finish")
+    outcome = run_loop(train, ranks, spike=spike, status=2)
+    assert "gets another loss each time" in outcome.output
+    assert len(outcome.run.events("start")) == starts
     run_loop(train, ranks=1, spike=spike, audit=ft.AuditConfig(0))  # the advice
-
-    by_default = run_loop(train, ranks=1, spike=spike, name="default")
-    assert "The cause is undecided" in by_default.output
-    assert "could not pass its audits, so they are off" in by_default.output
-    assert field(by_default.run, "finish") == [8]
 
 
 @job
 @pytest.mark.parametrize("side_effect", ["pop", "count"])
-def test_a_loop_with_a_side_effect_gets_a_warning_and_keeps_its_bits(run_loop, side_effect):
+def test_a_side_effect_stops_a_loop_or_unless_strict_gets_a_warning(run_loop, calm, side_effect):
     train = partial(loop, fault=side_effect)
-    unaudited = run_loop(train, ranks=1, name="calm", audit=ft.AuditConfig(0)).run
-    outcome = run_loop(train, launch=ft.LaunchConfig(nproc=1))
+    stopped = run_loop(train, ranks=1, name="strict", status=2)
+    assert "must have no side effects" in stopped.output
+    assert len(stopped.run.events("start")) == 1
+
+    lenient = ft.AuditConfig(strict=False, rehearse=False)
+    outcome = run_loop(train, launch=ft.LaunchConfig(nproc=1), audit=lenient)
     assert "side effects" in outcome.output
     assert "could not pass its audits, so they are off" in outcome.output
-    assert harness.first_difference(unaudited.path, outcome.run.path) is None
+    assert field(outcome.run, "finish", "digest") == field(calm, "finish", "digest")
 
 
 @job

@@ -39,7 +39,7 @@ def spike_twice_at_step_6(group, folder, tokens_per_sample):
     for _ in "first run", "triage":
         stream = CountingStream(tokens_per_sample)
         guard = Guard(
-            config, stream, generation, group, faults, 0, False, ft.CheckpointConfig(), lambda: None
+            config, stream, generation, group, faults, 0, str, ft.CheckpointConfig(), lambda: None
         )
         for step in range(1, 6):
             batch = 2 if step <= 4 else 4

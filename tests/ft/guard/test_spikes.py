@@ -69,7 +69,7 @@ def test_bad_data_is_rolled_back_and_left_out(healed):
     ("overrides", "restores"),
     [
         (["checkpoint.every=4", "checkpoint.keep=1", BLOCKING], [24, 24]),
-        ([*DISK_ONLY, KILLS], [27, 27, 27]),
+        ([*DISK_ONLY, KILLS], [27, 27, 24]),
     ],
     ids=["other-checkpoints", "kills"],
 )
@@ -149,32 +149,25 @@ def test_a_machines_error_is_undone_and_nothing_is_skipped(run, reference, fault
     assert harness.first_difference(reference, hurt.path) is None
 
 
-@pytest.mark.parametrize(
-    ("audit_every", "restores"),
-    [(0, [9, 3, 3]), (100, [9, 3])],
-    ids=["back to where the triage began", "back to the start, as no step was audited"],
-)
-def test_corruption_before_the_spike_is_located_and_its_checkpoints_are_discarded(
+@pytest.mark.parametrize(("audit_every", "restores"), [(0, [3, 3]), (100, [3])])
+def test_corruption_before_the_spike_is_undone_with_its_checkpoints(
     run, reference, audit_every, restores
 ):
-    settings = [*DISK_ONLY, "spike.rewind=6", "launch.max_restarts=0", "launch.nproc=1"]
-    settings.append(f"audit.every={audit_every}")
-    faults = inject(("kill", 0, 10), ("nan", 0, 11))
-    hurt = run(*settings, faults, status=1).run
-    alter(hurt.metrics_file, 7, "loss")  # as if a bit had flipped there, to little effect
-    run(*settings, faults)
-    assert (field(hurt, "spike"), field(hurt, "corruption")) == ([11], [7])
+    settings = [*DISK_ONLY, "spike.rewind=6", "launch.nproc=1", f"audit.every={audit_every}"]
+    hurt = run(*settings, "inject=[{kind: sdc, step: 7, steps: 1}, {kind: nan, step: 11}]").run
+    # Without the checks, only the spike's own step is compared.
+    assert (field(hurt, "spike"), field(hurt, "corruption")) == ([11], [7 if audit_every else 11])
     assert field(hurt, "restore") == restores
     assert harness.first_difference(reference, hurt.path) is None
 
 
-def test_where_the_bits_cannot_repeat_a_spike_is_taken_for_data(run):
+def test_where_the_bits_cannot_repeat_a_spike_costs_no_data_unless_it_comes_again(run):
     settings = ["parallel.reduce=native", "launch.max_restarts=0", "spike.rewind=2"]
     settings.append(inject(("nan", 0, 9), ("kill", 0, 8, "triage")))
     run(*settings, status=1)
     outcome = run(*settings, "launch.nproc=1")
     assert "no replay can test the spike at step 9" in outcome.output
-    assert field(outcome.run, "rollback") == [7]
+    assert not outcome.run.events("rollback", "corruption", "mismatch")
 
 
 def test_a_change_of_software_before_the_restored_step_does_not_prevent_a_triage(run, reference):
@@ -206,9 +199,9 @@ def test_a_triage_that_is_resumed_loses_no_milestone(run, reference, record):
 
 
 def test_with_the_guard_off_a_nan_is_a_failure(run, reference):
-    hurt = run("spike.enabled=false", inject(("nan", 1, 6))).run
+    hurt = run("spike.enabled=false", BLOCKING, inject(("nan", 1, 6))).run
     assert "gradient norm nan" in field(hurt, "failure", "cause")[0]
-    assert field(hurt, "restore") == [5]
+    assert field(hurt, "restore") == [3]
     assert harness.first_difference(reference, hurt.path) is None
 
 
@@ -226,7 +219,7 @@ def alter(log, step, key):
 
 
 def test_replay_on_one_process(run, ftgpt, tmp_path):
-    faults = "inject=[{kind: kill, step: 8}, {kind: kill, step: 14}, {kind: bad_batch, step: 30}]"
+    faults = "inject=[{kind: kill, step: 8}, {kind: kill, step: 14}, {kind: bad_batch, step: 40}]"
     settings = [
         *FAST,
         *DISK_ONLY,

@@ -8,7 +8,7 @@ import signal
 
 import psutil
 import pytest
-from support import field, inject
+from support import UNCHECKED, field, inject
 
 from ft import Exit, harness
 from ft.base.errors import Stopped
@@ -45,7 +45,7 @@ def test_a_run_outlives_its_tmpdir_and_its_fork_servers(start, run, reference, t
     tmpdir = tmp_path / ("long" * 30)
     tmpdir.mkdir()
     holds = inject(*[("hang", 0, step) for step in (3, 5, 7, 9)])
-    with start(holds, "launch.nproc=2", env=os.environ | {"TMPDIR": str(tmpdir)}) as job:
+    with start(holds, UNCHECKED, env=os.environ | {"TMPDIR": str(tmpdir)}) as job:
         job.wait_for("inject")
         server = job.worker(0).parent()
         shutil.rmtree(tmpdir)

@@ -60,12 +60,12 @@ def test_a_worker_dies_then_a_node_is_replaced_while_the_other_lives(nodes, refe
     died, was_lost = run.events("failure")
     assert (died["rank"], was_lost["node"]) == (1, "a" if lost is a else "b")
     assert field(run, "restore", "source") == ["memory", "peer"]
-    assert field(run, "restore")[1] == 8
+    assert field(run, "restore")[1] == 7
     assert harness.first_difference(reference, run.path) is None
     assert len(list(run.path.glob("wandb/offline-run-*"))) == 1
 
 
-def test_a_damaged_shard_comes_from_its_replica(nodes, reference, tmp_path):
+def test_a_damaged_shard_comes_from_its_peer(nodes, reference, tmp_path):
     hold = inject(("hang", 0, 9))
     jobs = nodes("ab", BLOCKING, hold)
     jobs[0].wait_for("inject")
@@ -74,7 +74,7 @@ def test_a_damaged_shard_comes_from_its_replica(nodes, reference, tmp_path):
     for file in tmp_path.glob("ram/a/*/own-*.safetensors"):
         flip_bit(file)
     run = finish(nodes("ab", hold))
-    assert [(row["step"], row["source"]) for row in run.events("restore")] == [(8, "peer")]
+    assert [(row["step"], row["source"]) for row in run.events("restore")] == [(7, "peer")]
     assert any("fails its checksum" in text for text in field(run, "warning", "message"))
     assert harness.first_difference(reference, run.path) is None
 

@@ -107,7 +107,7 @@ def test_short_outages_cost_no_restart_and_no_row(start, reference, tmp_path):
     os.close(descriptor)
     assert len(job.run.events("start")) == 4
     assert len(job.run.events("failure")) == 3  # none was logged in the empty folder
-    assert field(job.run, "restore")[0] >= 5
+    assert field(job.run, "restore")[0] >= 3  # those steps were made without the logs
     assert harness.first_difference(reference, folder) is None
 
 

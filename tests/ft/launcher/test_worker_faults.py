@@ -5,7 +5,16 @@ import threading
 
 import pytest
 import torch.distributed as dist
-from support import DISK_ONLY, NO_REWIND, THREE, UNITS, assert_resumed_from_ram, field, inject
+from support import (
+    DISK_ONLY,
+    NO_REWIND,
+    THREE,
+    UNCHECKED,
+    UNITS,
+    assert_resumed_from_ram,
+    field,
+    inject,
+)
 
 from ft import Fatal, InputError, LaunchConfig, RunDir, WatchdogConfig, harness
 from ft.launcher.agent import launch
@@ -34,11 +43,12 @@ def test_each_rank_killed_in_turn(run, reference):
     assert logged[-1] in (10, 11)  # rank 0 may log step 11 while rank 2 is being killed in it
     lines = [line for line in outcome.output.splitlines() if "SIGKILL" in line]
     assert len(lines) == 3
-    assert lines[2].startswith("rank 2 was killed by SIGKILL; resumed from step 10 (memory) in ")
+    last_restore = field(outcome.run, "restore")[2]
+    assert lines[2].startswith(f"rank 2 was killed by SIGKILL; resumed from step {last_restore} (m")
 
 
 def test_resume_before_any_checkpoint_and_around_the_end_of_warm_up(run, reference):
-    outcome = run(inject(*[("kill", 1, s, "update") for s in (1, 4, 5)]))
+    outcome = run(UNCHECKED, inject(*[("kill", 1, s, "update") for s in (1, 4, 5)]))
     assert field(outcome.run, "initialise") == [0, 0]
     assert field(outcome.run, "restore") == [3, 4]
     assert harness.first_difference(reference, outcome.run.path) is None

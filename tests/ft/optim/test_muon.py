@@ -1,5 +1,6 @@
 """Muon against torch's, and against itself on other numbers of ranks."""
 
+import dataclasses
 import hashlib
 
 import pytest
@@ -37,7 +38,8 @@ def train(group, bf16=False, replicas=1):
     """Make some updates from random gradients, and return the state as whole tensors."""
     with torch.device("meta"):
         model = Uneven()
-    config = ft.ParallelConfig(min_unit_mb=0, replicas=replicas, reduce="native")
+    group = dataclasses.replace(group, replicas=replicas)
+    config = ft.ParallelConfig(min_unit_mb=0, reduce="native")
     sharding.shard(model, model.layers, config, group)
     sharding.initialise(model.named_parameters(), fill, seed=0)
     with pytest.MonkeyPatch.context() as patch:

@@ -85,7 +85,9 @@ def compare_with_a_plain_loop(group, make, settings):
         for number in gradients.micro_batches(COUNT):
             own.append(loss_of(model, step, number))
             gradients.add(own[-1])
-        losses, _ = group.exchange_rows(torch.stack(own).detach()[:, None], COUNT)
+        numbers = range(group.rank, COUNT, group.size)
+        rows = torch.stack(own).detach()[: len(numbers), None]
+        losses, _ = group.exchange_rows(rows, numbers, COUNT)
         adamw.zero_grad()
         expected = torch.stack([loss_of(plain, step, number) for number in range(COUNT)])
         expected.mean().backward()

@@ -102,10 +102,10 @@ def count_the_second_step(session, cfg, corpus):
         with counts.paused():
             return loss(trainer, batch)
 
-    def uncounted_backward(step, value):
+    def uncounted_backward(step, value, *others):
         with counts.paused():
-            backward(step, value)
-            counts.put_on_device([value, *((p, p.grad) for p in session._parameters)])
+            backward(step, value, *others)
+            counts.put_on_device([value, *((p, p.grad) for p in session._model.parameters)])
 
     def counted_steps(*args):
         for step in steps(*args):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import random
 from types import SimpleNamespace
 
@@ -16,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 import ft
 from ft.parallel import fold, sharding
 from ft.parallel.gradients import Gradients
-from ft.parallel.sum_plan import bytes_between_nodes, plan_round
+from ft.parallel.sum_plan import ReplicaRound, SumPlan
+from ft.records.settings import SettingsHistory
 
 # The plan
 
@@ -30,48 +32,73 @@ def total(values):
     return functools.reduce(add, values, None)
 
 
-def sum_by_plan(nodes, count, sum_group):
+def sum_by_plan(plan):
+    size = len(plan.nodes) // plan.replicas
     finished = None
-    open_run = None
-    for first in range(0, count, len(nodes)):
-        plan = plan_round(nodes, first, count, sum_group)
-        assert all(len({nodes[rank] for rank in term}) == 1 for term in plan.terms)
-        terms = iter(total(first + rank for rank in term) for term in plan.terms)
-        for index, length in enumerate(plan.terms_per_run, start=1):
+    open_group = None
+    in_replicas = [None] * plan.replicas
+    by_round = zip(*map(plan.numbers, range(len(plan.nodes))), strict=True)
+    for round_, numbers in zip(plan.rounds, by_round, strict=True):
+        if isinstance(round_, ReplicaRound):
+            for replica, busy in enumerate(round_.busy_ranks):
+                own = numbers[replica * size :][:busy]
+                in_replicas[replica] = functools.reduce(add, own, in_replicas[replica])
+            for replica in range(round_.finished_groups):
+                finished = add(finished, in_replicas[replica])
+                in_replicas[replica] = None
+            continue
+        assert all(len({plan.nodes[rank] for rank in term}) == 1 for term in round_.terms)
+        terms = iter(total(numbers[rank] for rank in term) for term in round_.terms)
+        for index, length in enumerate(round_.terms_per_group, start=1):
             for _ in range(length):
-                open_run = add(open_run, next(terms))
-            if index < len(plan.terms_per_run) or not plan.ends_inside_a_run:
-                finished = add(finished, open_run)
-                open_run = None
-    assert open_run is None
+                open_group = add(open_group, next(terms))
+            if index < len(round_.terms_per_group) or not round_.ends_inside_a_group:
+                finished = add(finished, open_group)
+                open_group = None
+    assert [open_group, *in_replicas] == [None] * (plan.replicas + 1)
     return finished
 
 
-def test_every_layout_has_the_same_brackets():
+def test_every_layout_has_the_same_brackets_and_the_fewest_rounds():
     rng = random.Random(0)
-    for _ in range(2000):
+    for _ in range(4000):
         nodes = tuple(n for n in range(rng.randint(1, 4)) for _ in range(rng.randint(1, 8)))
-        count = rng.randint(1, 40)
+        replicas = rng.choice([n for n in range(1, len(nodes) + 1) if len(nodes) % n == 0])
+        count = rng.randint(1, 60)
         sum_group = rng.randint(1, 12)
         numbers = range(count)
         expected = total(total(numbers[n : n + sum_group]) for n in numbers[::sum_group])
-        assert sum_by_plan(nodes, count, sum_group) == expected
+        plan = SumPlan(nodes, count, sum_group, replicas)
+        assert sum_by_plan(plan) == expected
+        assert len(plan.rounds) == math.ceil(count / len(nodes))
 
 
-def test_a_node_adds_the_start_of_a_run_that_a_resize_has_cut():
-    plan = plan_round((0, 0, 0, 1, 1, 1), first=0, count=12, sum_group=4)
-    assert plan.terms == (range(3), range(3, 4), range(4, 6))
-    assert plan.terms_per_run == (2, 1)
-    assert plan.ends_inside_a_run
+def test_a_node_adds_the_start_of_a_group_that_a_resize_has_cut():
+    first = SumPlan((0, 0, 0, 1, 1, 1), count=12, sum_group=4).rounds[0]
+    assert first.terms == (range(3), range(3, 4), range(4, 6))
+    assert first.terms_per_group == (2, 1)
+    assert first.ends_inside_a_group
+
+
+def test_a_replica_keeps_its_group_for_several_rounds():
+    plan = SumPlan((0, 0, 1, 1), count=10, sum_group=4, replicas=2)
+    assert [plan.numbers(rank) for rank in range(4)] == [
+        [0, 2, 8],
+        [1, 3, 9],
+        [4, 6, 10],
+        [5, 7, 11],
+    ]
 
 
 def test_the_bytes_between_two_nodes_of_four():
     nodes = (0, 0, 0, 0, 1, 1, 1, 1)
-    assert bytes_between_nodes(nodes, 8, sum_group=1) == 16
-    assert bytes_between_nodes(nodes, 8, sum_group=4) == 4
-    assert bytes_between_nodes(nodes, 8, sum_group=1, itemsize=2) == 8
-    assert bytes_between_nodes(nodes, 8, sum_group=4, itemsize=2) == 4
-    assert bytes_between_nodes((0, 0), 8, sum_group=1) == 0
+    assert SumPlan(nodes, 8, sum_group=1).bytes_between_nodes() == 16
+    assert SumPlan(nodes, 8, sum_group=4).bytes_between_nodes() == 4
+    assert SumPlan(nodes, 8, sum_group=1).bytes_between_nodes(itemsize=2) == 8
+    assert SumPlan(nodes, 8, sum_group=4).bytes_between_nodes(itemsize=2) == 4
+    assert SumPlan((0, 0), 8, sum_group=1).bytes_between_nodes() == 0
+    assert SumPlan(nodes, 16, sum_group=8, replicas=2).bytes_between_nodes() == 8
+    assert SumPlan(nodes, 64, sum_group=8, replicas=2).bytes_between_nodes() == 20
 
 
 # The fold
@@ -175,7 +202,7 @@ def summed(group, sum_group, precision, prepare=lambda model: None):
 
 
 def sums_in_layouts(group, layouts):
-    groups = [dataclasses.replace(group, nodes=tuple(nodes)) for nodes in layouts]
+    groups = [dataclasses.replace(group, nodes=nodes, replicas=count) for nodes, count in layouts]
     return [[summed(laid_out, *setting) for setting in SETTINGS] for laid_out in groups]
 
 
@@ -183,16 +210,17 @@ def sums_in_layouts(group, layouts):
 @pytest.mark.parametrize(
     ("layouts", "transport"),
     [
-        ([(0,)], "gloo"),
-        ([(0, 0, 0)], "auto"),
-        ([(0, 0, 1, 1), (0, 0, 0, 0)], "gloo"),
-        ([(0, 0, 0, 1, 1), (0, 1, 1, 1, 1)], "gloo"),
+        ([((0,), 1)], "gloo"),
+        ([((0, 0, 0), 1), ((0, 0, 0), 3)], "auto"),
+        ([((0, 0, 1, 1), 1), ((0, 0, 0, 0), 1), ((0, 0, 1, 1), 2), ((0, 0, 0, 1), 2)], "gloo"),
+        ([((0, 0, 0, 1, 1), 1), ((0, 1, 1, 1, 1), 1)], "gloo"),
+        ([((0, 0, 1, 1, 2, 2), 3)], "gloo"),
     ],
 )
 def test_every_layout_gives_the_bytes_of_the_definition(layouts, transport):
     expected = [by_definition(*setting) for setting in SETTINGS]
     assert len({tuple(sums) for sums in expected[::2]}) > 3  # the order shows in the bits
-    found = on_ranks(len(layouts[0]), sums_in_layouts, layouts, transport=transport)[0]
+    found = on_ranks(len(layouts[0][0]), sums_in_layouts, layouts, transport=transport)[0]
     assert found == [expected] * len(layouts)
 
 
@@ -200,7 +228,7 @@ def bytes_to_other_nodes(group, sum_group, precision):
     sent = 0
     all_to_all = dist.all_to_all_single
 
-    def counting(received, rows, rows_from, rows_to):
+    def counting(received, rows, rows_from, rows_to, _among):
         nonlocal sent
         for rank, count in enumerate(rows_to):
             if group.nodes[rank] != group.nodes[group.rank]:
@@ -223,7 +251,7 @@ def test_the_ranks_send_what_the_plan_counts():
     padded_parameters = 16 * 7 + 16 + 4 * 13 + 4
     sent = [sum(of_ranks) for of_ranks in zip(*on_ranks(4, traffic), strict=True)]
     expected = [
-        bytes_between_nodes((0, 0, 1, 1), COUNT, sum_group, 2 if precision == "bf16" else 4)
+        SumPlan((0, 0, 1, 1), COUNT, sum_group).bytes_between_nodes(2 if precision == "bf16" else 4)
         for sum_group, precision in SETTINGS
     ]
     assert sent == [2 * padded_parameters * each for each in expected]
@@ -245,7 +273,7 @@ def test_a_change_of_the_sum_group_is_a_decision(run):
 def with_a_layer_in_fp32(group):
     def keep_in_fp32(model):
         policy = MixedPrecisionPolicy(param_dtype=torch.float32)
-        fully_shard(model.layers[1], mesh=group.mesh(1), mp_policy=policy)
+        fully_shard(model.layers[1], mesh=group.replica_mesh, mp_policy=policy)
 
     return summed(group, 1, "bf16", keep_in_fp32)
 
@@ -253,3 +281,36 @@ def with_a_layer_in_fp32(group):
 @pytest.mark.job
 def test_a_gradient_that_is_born_in_fp32_is_not_rounded_on_its_way():
     assert on_ranks(2, with_a_layer_in_fp32)[0] == on_ranks(1, with_a_layer_in_fp32)[0]
+
+
+def eleven_micro_batches(session):
+    model = Model()
+    session.shard(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    session.restore({"model": model, "optim": optimizer})
+    for step in session.steps(session.settings["steps"]):
+        for number in step.micro_batches(COUNT):
+            step.backward(model(batch(number)))
+        step.synchronize()
+        optimizer.step()
+        step.log()
+        session.checkpoint()
+    return session.finish()
+
+
+@pytest.mark.job
+def test_a_new_run_has_groups_of_eight_and_a_run_under_way_keeps_its_own(run, run_loop):
+    def sum_groups(folder):
+        history = SettingsHistory.read(folder)
+        return [history.value("parallel.sum_group", step) for step in (1, 3)]
+
+    def loop(name, steps, **parallel):
+        options = {"settings": {"steps": steps}, "parallel": ft.ParallelConfig(**parallel)}
+        return run_loop(eleven_micro_batches, 1, name, **options).run
+
+    assert sum_groups(loop("new", 3)) == [8, 8]
+    loop("old", 2, sum_group=1)
+    assert sum_groups(loop("old", 3)) == [1, 1]
+    assert sum_groups(run("launch.nproc=1", "train.steps=2", name="new-gpt").run) == [8, 8]
+    run("launch.nproc=1", "train.steps=2", "parallel.sum_group=1")
+    assert sum_groups(run("launch.nproc=1", "train.steps=3").run) == [1, 1]

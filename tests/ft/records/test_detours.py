@@ -25,3 +25,4 @@ def test_both_readers_keep_the_steps_that_led_to_the_end(tmp_path, groups, expec
             run.log_metrics(step=step)
     assert list(run.steps()) == expected
     assert [row["step"] for row in Steps.read(run).kept_rows(run)] == expected
+    assert list(run.iter_steps()) == list(run.steps().values())
