@@ -5,9 +5,10 @@
 FROM python:3.11-slim-bookworm
 
 # g++ is for torch.compile. tini passes signals on, and reaps the workers of a dead fork server.
+# curl is for a launch.on_event that calls a webhook.
 # NCCL needs libibverbs and its providers for InfiniBand and RoCE, or it falls back to slow sockets.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ tini libibverbs1 ibverbs-providers \
+    && apt-get install --yes --no-install-recommends curl g++ tini libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 
 COPY requirements.lock /src/

@@ -5,15 +5,17 @@ To train, a model needs `build`, `blocks`, `init_tensor`, and either `logits` or
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ft.base.errors import InputError
 from gpt import documents
-from gpt.loss import Compiler, FusedLoss
+from gpt.loss import Compiler, FusedLoss, plain_loss
 
 Weights = dict[str, Tensor]
 
@@ -37,7 +39,7 @@ class ModelConfig:
         block_size: The tokens in a sequence.
         vocab_size: The rows of the embedding. By default there is one for each id of the tokenizer.
         dropout: The probability of dropout.
-        arch: The architecture's name, which is also its `model_type` on the Hub.
+        arch: The architecture's name, which is also its `model_type` on the Hub, if it has one.
         document_mask: Whether attention stops at the end-of-text id.
         mask_shows_bos: Whether a document sees its BOS if that is the end-of-text id too. It is
             false in the runs of earlier releases, which keep their bits.
@@ -46,6 +48,8 @@ class ModelConfig:
     # Whether the model obeys `document_mask`. Each subclass must say so itself, because it may
     # build a model with other attention than its parent's.
     supports_document_mask: ClassVar[bool] = False
+    splits_width_among_heads: ClassVar[bool] = True  # so `n_head` must divide `n_embd`
+    libraries: ClassVar[tuple[str, ...]] = ()  # besides torch, whose versions the bits depend on
     # The keys that `to_hub` writes, and the keys and buffers without which the logits are the same.
     # An export as GPT-2 or Llama refuses any other, because `transformers` would leave it out.
     exportable: ClassVar[frozenset[str]] = frozenset(
@@ -71,12 +75,31 @@ class ModelConfig:
         """Yield a message for each reason why no model can be built from these values."""
         yield from ()
 
+    def check(self, vocab_size: int, dtype: torch.dtype) -> list[str]:
+        """Raise ModelError if passes in `dtype` could not train the model. Return any warnings.
+
+        Only a run's first launch calls this, so it may be slower than `problems`.
+        """
+        return []
+
+    def modules(self) -> list[str]:
+        """The modules that `build` imports. A launch imports them once, for all its workers."""
+        return []
+
     def check_document_mask(self) -> None:
         """Raise ModelError if `document_mask` is set, and this architecture would ignore it."""
         if self.document_mask and not vars(type(self)).get("supports_document_mask"):
             raise ModelError(
                 f"model.arch={self.arch} does not support model.document_mask=true. "
                 "Leave that key out, or add the support as docs/forking.md describes"
+            )
+
+    def check_packing(self) -> None:
+        """Raise ModelError if this architecture would let packed conversations see one another."""
+        if not vars(type(self)).get("supports_document_mask"):
+            raise ModelError(
+                f"model.arch={self.arch} cannot keep packed conversations apart, as it does not "
+                "support model.document_mask. docs/forking.md describes how to add that"
             )
 
     def to_hub(self, vocab_size: int) -> dict[str, Any]:
@@ -90,16 +113,28 @@ class ModelConfig:
 
 
 class Model(nn.Module):
-    """A language model. It is built on the meta device, and `init_tensor` gives it its values."""
+    """A language model. It is built on the meta device, and `init_tensor` gives it its values.
+
+    Attributes:
+        metrics: Further numbers from the last training pass, for the log.
+        z_loss_weight: In training, the loss has this multiple of the logits' squared log-sum-exp.
+    """
 
     config: ModelConfig
+    metrics: Mapping[str, Tensor] = MappingProxyType({})
+    z_loss_weight = 0.0
     _fused_loss: FusedLoss | None = None
+    _packed_positions: Tensor | None = None  # during `loss_of`
     _end_of_text: int | None = None
     _end_is_bos = False
 
     def blocks(self) -> Sequence[nn.Module]:
         """The modules that FSDP gathers, and `torch.compile` compiles, one at a time."""
         raise NotImplementedError
+
+    def experts(self) -> Sequence[Tensor]:
+        """The parameters that hold one matrix for each expert, which Muon takes one at a time."""
+        return []
 
     def hidden(self, tokens: Tensor) -> Tensor:
         """The output of the last block."""
@@ -129,21 +164,63 @@ class Model(nn.Module):
 
     def document_positions(self, tokens: Tensor) -> Tensor:
         """Each token's position in its document, from which `gpt.documents` makes the mask."""
+        if self._packed_positions is not None:
+            return self._packed_positions
         if self._end_of_text is None:
             raise ModelError("model.document_mask=true needs a call of model.set_end_of_text()")
         return documents.positions(tokens, self._end_of_text, self._end_is_bos)
+
+    def loss_of(self, tokens: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Return the mean loss of a batch from `data`.
+
+        A batch with packed conversations has their `positions`. They are then kept apart, as
+        documents are under `document_mask`. A sequence of text in that batch has -1 for each.
+        """
+        if positions is None:
+            return self(tokens, targets)
+        config = self.config
+        if config.document_mask:
+            of_text = self.document_positions(tokens)
+        else:
+            of_text = torch.arange(tokens.size(1), device=tokens.device)
+        self._packed_positions = torch.where(positions < 0, of_text, positions)
+        self.config = replace(config, document_mask=True)
+        try:
+            return self(tokens, targets)
+        finally:
+            self.config = config
+            self._packed_positions = None
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """Return the mean loss per token if `targets` are given, and otherwise the logits."""
         if targets is None:
             return self.logits(tokens).float()
+        self.metrics = {}
+        with_z = self.training and self.z_loss_weight > 0
+        loss = self._loss(tokens, targets, with_z)
+        if not with_z:
+            return loss
+        self.metrics = {**self.metrics, "z_loss": loss[1].detach()}
+        return loss[0] + self.z_loss_weight * loss[1]
+
+    def _loss(self, tokens: Tensor, targets: Tensor, with_z: bool) -> Tensor:
+        """The loss in the form that `plain_loss` gives."""
         if not self._fused_loss:
-            return F.cross_entropy(self.logits(tokens).float().flatten(0, 1), targets.flatten())
+            return plain_loss(self.logits(tokens), targets, with_z)
         # A subclass's own `logits` may do more than apply the head, so it must not be bypassed.
         if type(self).logits is not Model.logits:
-            return self._fused_loss.of_logits(self.logits(tokens), targets)
+            return self._fused_loss.of_logits(self.logits(tokens), targets, with_z)
         norm, weight = self.head()
-        return self._fused_loss.of_hidden(self.hidden(tokens), norm, weight, targets)
+        return self._fused_loss.of_hidden(self.hidden(tokens), norm, weight, targets, with_z)
+
+    def continue_with_cache(
+        self, context: Tensor, most: int, choose: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Return from 1 to `most` tokens that follow `context`. The model must not be sharded.
+
+        `choose` picks each from its logits. A model with no key-value cache returns just one.
+        """
+        return choose(self(context[None])[0, -1])
 
     def flops_per_token(self, vocab_size: int) -> int:
         """The FLOPs of a forward and a backward pass: 6 per matrix weight, plus attention's."""
@@ -164,6 +241,10 @@ class Model(nn.Module):
         """
         copies = 2 if self._fused_loss else 6
         return copies * (self.config.vocab_size or vocab_size)
+
+    def saved_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that a published model's files must fill."""
+        return self.named_parameters()
 
     def weights_to_hub(self) -> Weights:
         """The weights, named and shaped as `transformers` has them."""
@@ -193,6 +274,13 @@ def check_tied(embedding: str, read: Callable[[str], Tensor]) -> None:
     """Refuse a stored head that should be a copy of the embedding, and is not."""
     if not read("lm_head.weight").equal(read(embedding)):
         raise ModelError(f"it has tie_word_embeddings, but lm_head.weight is not {embedding}")
+
+
+def merged(base: Any, changes: Any) -> Any:
+    """Return `changes`. But of two dicts, keep the keys that only `base` has, at any depth."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
 
 
 def some_of(names: Sequence[str]) -> str:

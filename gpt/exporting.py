@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from gpt.base import Model
 from gpt.export_checks import check_export, target_of
 from gpt.hub import WEIGHTS_FILE
+from gpt.models.any_causal_lm import TransformersConfig
 
 
 def export(
@@ -27,7 +28,7 @@ def export(
 ) -> None:
     """Write the files that `from_pretrained` of `transformers` needs.
 
-    Raises `ModelError`, and writes nothing, if the files would load as another model.
+    Raises `ModelError` if the files would load as another model.
 
     Args:
         model: An unsharded model.
@@ -39,22 +40,20 @@ def export(
         configs: Keys for the JSON files, by the files' names, such as a chat template or stop ids.
             They replace the defaults, which follow from `end`.
     """
-    config = {"model_type": model.config.arch, **model.config.to_hub(vocab_size)}
-    if target := target_of(config):  # a subclass that inherits `to_hub` has another `arch`
-        config["model_type"] = target.model_type
-    check_export(model, config, vocab_size)
-
-    weights = {}
-    for name, tensor in model.weights_to_hub().items():
-        converted = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
-        weights[name] = converted.contiguous()
+    try:
+        if isinstance(model.config, TransformersConfig):
+            config = model.save(folder, dtype)  # type: ignore[operator]
+        else:
+            config = _save(model, vocab_size, folder, dtype)
+    except SafetensorError as error:  # it reports even a full disk so
+        raise OSError(str(error)) from error
     dtype_name = str(dtype or next(model.parameters()).dtype).removeprefix("torch.")
     block_size = model.config.block_size
     # In training, documents follow one another. So the token that ends one also begins the next.
     end_id = end if tokenizer else None
     special_ids = {"bos_token_id": end_id, "eos_token_id": end_id}
 
-    config |= special_ids | {"pad_token_id": None, "dtype": dtype_name}
+    config |= special_ids | {"pad_token_id": config.get("pad_token_id"), "dtype": dtype_name}
     generation_config = special_ids | {"pad_token_id": end_id, "max_length": block_size}
     files = {"config.json": config, "generation_config.json": generation_config}
     if tokenizer:
@@ -63,12 +62,23 @@ def export(
     for name, defaults in files.items():
         content = {**defaults, **(configs or {}).get(name, {})}
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
-    try:
-        save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    except SafetensorError as error:  # it reports even a full disk so
-        raise OSError(str(error)) from error
-    # safetensors makes its file readable only by its owner. Give it the other files' permissions.
-    (folder / WEIGHTS_FILE).chmod((folder / "config.json").stat().st_mode)
+    # safetensors makes its files readable only by their owner.
+    for file in folder.glob("*.safetensors"):
+        file.chmod((folder / "config.json").stat().st_mode)
+
+
+def _save(model: Model, vocab_size: int, folder: Path, dtype: torch.dtype | None) -> dict[str, Any]:
+    """Write the weights of one of ftgpt's own models, and return its `config.json`."""
+    config = {"model_type": model.config.arch, **model.config.to_hub(vocab_size)}
+    if target := target_of(config):  # a subclass that inherits `to_hub` has another `arch`
+        config["model_type"] = target.model_type
+    check_export(model, config, vocab_size)
+    weights = {}
+    for name, tensor in model.weights_to_hub().items():
+        converted = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+        weights[name] = converted.contiguous()
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    return config
 
 
 def _tokenizer_config(tokenizer: tokenizers.Tokenizer, end: int, block_size: int) -> dict[str, Any]:

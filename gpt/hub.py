@@ -1,4 +1,4 @@
-"""Reads models in Hugging Face's layout, without importing `transformers`.
+"""Reads models in Hugging Face's layout. For ftgpt's own, it does not import `transformers`.
 
 Weights are always safetensors. Pickled weights are never loaded, because a pickle can run code.
 """
@@ -17,6 +17,7 @@ from ft.base import remote
 from gpt import hub_tensors
 from gpt.base import Model, ModelConfig, ModelError
 from gpt.models import architectures
+from gpt.models.any_causal_lm import TransformersConfig
 
 WEIGHTS_FILE = "model.safetensors"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
@@ -47,22 +48,23 @@ class Pretrained:
             return replace(self, name=str(folder.resolve()))
         return replace(self, revision=folder.name)  # the Hub's cache names folders by their commit
 
-    def config(self) -> ModelConfig:
-        """Return the ftgpt config that matches the model's `config.json`."""
+    def config(self, arch: str | None = None) -> ModelConfig:
+        """Return the ftgpt config that matches the model's `config.json`.
+
+        That is one of ftgpt's own architectures if it has all of the model's options, and if `arch`
+        is not `transformers`. Otherwise it is the model of `transformers`.
+        """
         with self._as_model_error():
             try:
                 published = self._json("config.json")
             except FileNotFoundError:
                 self._refuse_an_adapter()
                 raise
-            arch = published.get("model_type")
-            known = architectures()
-            if arch not in known:
-                raise ModelError(f"it is a {arch}, and ftgpt has {', '.join(known)}")
-            config = known[arch].from_hub(published)
-            if problem := next(config.problems(), None):
-                raise ModelError(problem)
-            return config
+            own = architectures().get(str(published.get("model_type")))
+            if own and arch != TransformersConfig.arch:
+                with contextlib.suppress(ModelError):
+                    return _checked(own.from_hub(published))
+            return _checked(TransformersConfig.from_hub(published))
 
     def tokenizer(self) -> str | None:
         """Return the `data.tokenizer` for this model, or None for a folder with no tokenizer."""
@@ -84,7 +86,11 @@ class Pretrained:
         """
         with self._as_model_error():
             self._refuse_an_adapter()
-            hub_tensors.check_tensors(model, self._safetensors_files())
+            files = hub_tensors.files_by_tensor(self._safetensors_files())
+            if isinstance(model.config, TransformersConfig):
+                model.config.published_weights(files).check()
+            else:
+                hub_tensors.check_tensors(model, files)
 
     def initialiser(self, model: Model, *, check: bool = True) -> Callable[[str, Tensor], None]:
         """Return a function like `model.init_tensor` that fills a parameter from the files.
@@ -95,12 +101,15 @@ class Pretrained:
         """
         if check:
             self.check_weights(model)
-        read = functools.partial(hub_tensors.read_tensor, files=self.weight_files())
+        files = self.weight_files()
+        if isinstance(model.config, TransformersConfig):
+            value_of = model.config.published_weights(files).value
+        else:
+            value_of = functools.partial(hub_tensors.read_parameter, model, files=files)
 
         def fill(name: str, tensor: Tensor) -> None:
             with self._as_model_error():
-                value = hub_tensors.value_of(model, name, tensor.shape, read)
-            tensor.copy_(value)
+                tensor.copy_(value_of(name))
 
         return fill
 
@@ -170,6 +179,12 @@ class Pretrained:
             raise
         except Exception as error:  # errors of the Hub, JSON and safetensors share no base class
             raise ModelError(f"cannot load hf:{self.name}: {_first_line(error)}") from error
+
+
+def _checked(config: ModelConfig) -> ModelConfig:
+    if problem := next(config.problems(), None):
+        raise ModelError(problem)
+    return config
 
 
 def _first_line(error: BaseException) -> str:

@@ -1,6 +1,8 @@
 """Reads published safetensors files, and checks that a model takes all that is in them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -38,6 +40,21 @@ def read_tensor(name: str, files: Mapping[str, Path]) -> Tensor:
         return tensors.get_tensor(key)
 
 
+def read_tensors(names: Iterable[str], files: Mapping[str, Path]) -> dict[str, Tensor]:
+    """Map some tensors into memory. None is read until its values are used."""
+    with contextlib.ExitStack() as stack:
+        opened = functools.cache(lambda file: stack.enter_context(safe_open(file, "pt")))
+        return {name: opened(files[name]).get_tensor(name) for name in names}
+
+
+def refuse_quantized(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _PLAIN_DTYPES:
+        raise ModelError(
+            f"{name} is {tensor.dtype}, and ftgpt cannot undo quantization. "
+            "Use the model from which it was quantized"
+        )
+
+
 def value_of(model: Model, name: str, shape: torch.Size, read: Callable[[str], Tensor]) -> Tensor:
     """The published value of one of the model's parameters, which must have this shape."""
     value = model.weight_from_hub(name, read)
@@ -46,25 +63,31 @@ def value_of(model: Model, name: str, shape: torch.Size, read: Callable[[str], T
     return value
 
 
-def check_tensors(model: Model, shards: Sequence[Path]) -> None:
-    """Raise `ModelError` unless the files fill each parameter, and the rest is redundant.
+def read_parameter(model: Model, name: str, files: Mapping[str, Path]) -> Tensor:
+    read = functools.partial(read_tensor, files=files)
+    return value_of(model, name, model.get_parameter(name).shape, read)
 
-    The model may be on the meta device.
-    """
+
+def files_by_tensor(shards: Sequence[Path]) -> dict[str, Path]:
+    """Map each tensor's name to its file. A tensor that is in two files is refused."""
     files: dict[str, Path] = {}
     for shard in shards:
         for name in tensor_names(shard):
             if files.setdefault(name, shard) != shard:
                 raise ModelError(f"{name} is in both {files[name].name} and {shard.name}")
+    return files
+
+
+def check_tensors(model: Model, files: Mapping[str, Path]) -> None:
+    """Raise `ModelError` unless the files fill each parameter, and the rest is redundant.
+
+    The model may be on the meta device.
+    """
     unused = set(files)
 
     def read_weight(name: str) -> Tensor:
         tensor = read_tensor(name, files)
-        if tensor.dtype not in _PLAIN_DTYPES:
-            raise ModelError(
-                f"{name} is {tensor.dtype}, and ftgpt cannot undo quantization. "
-                "Use the model from which it was quantized"
-            )
+        refuse_quantized(name, tensor)
         unused.discard(stored_name(name, files))
         return tensor
 

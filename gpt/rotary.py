@@ -12,6 +12,29 @@ def frequencies(head_size: int, theta: float, device: torch.device) -> Tensor:
     return 1 / theta**exponents
 
 
+def yarn_scaled(plain: Tensor, factor: float, context: int, theta: float) -> Tensor:
+    """Slow the low frequencies down, as YaRN does (Peng et al., 2023).
+
+    The pairs of channels that make over 32 turns within the first `context` stay as they are, and
+    those that make under one are divided by `factor`. The others get a blend, by their index.
+    """
+    pairs = len(plain)
+
+    def index_with(turns: int) -> float:
+        return pairs * math.log(context / (2 * math.pi * turns)) / math.log(theta)
+
+    first = max(math.floor(index_with(32)), 0)
+    last = min(math.ceil(index_with(1)), 2 * pairs - 1)
+    indices = torch.arange(pairs, device=plain.device)
+    share_scaled = ((indices - first) / ((last - first) or 1e-3)).clamp(0, 1)
+    return (1 - share_scaled) * plain + share_scaled * plain / factor
+
+
+def yarn_magnitude(factor: float) -> float:
+    """What YaRN multiplies queries and keys by, to keep attention as sharp over more tokens."""
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
 def llama3_scaled(plain: Tensor, factor: float, context: int, low: float, high: float) -> Tensor:
     """Slow the low frequencies down, as Llama 3.1 does to reach a longer context.
 

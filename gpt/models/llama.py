@@ -33,7 +33,12 @@ _HUB_ROPE_KEYS = {
     "rope_original_block_size": "original_max_position_embeddings",
 }
 # The keys that each `rope_type` reads.
-_ROPE_TYPES = {"default": (), "linear": ("rope_factor",), "llama3": tuple(_HUB_ROPE_KEYS)}
+_ROPE_TYPES = {
+    "default": (),
+    "linear": ("rope_factor",),
+    "llama3": tuple(_HUB_ROPE_KEYS),
+    "yarn": ("rope_factor", "rope_original_block_size"),
+}
 
 
 @dataclass
@@ -50,7 +55,7 @@ class LlamaConfig(ModelConfig):
     norm_eps: float = 1e-5
     tied: bool = False  # whether the head is the embedding
     head_dim: int | None = None  # the channels of an attention head; by default n_embd / n_head
-    rope_type: str = "default"  # or linear or llama3, which stretch the positions: gpt/rotary.py
+    rope_type: str = "default"  # or linear, llama3 or yarn, which stretch the positions
     rope_factor: float = 1.0
     rope_low_freq_factor: float = 1.0
     rope_high_freq_factor: float = 4.0
@@ -103,6 +108,9 @@ class LlamaConfig(ModelConfig):
                 self.rope_low_freq_factor,
                 self.rope_high_freq_factor,
             )
+        if self.rope_type == "yarn":
+            context = self.rope_original_block_size
+            return rotary.yarn_scaled(frequencies, self.rope_factor, context, self.rope_theta)
         return frequencies
 
     def to_hub(self, vocab_size: int) -> dict[str, Any]:
@@ -240,6 +248,9 @@ class Llama(Model):
         # The angles are fp32 at any precision: bf16 cannot tell position 256 from 257.
         frequencies = self.config.rope_frequencies(tokens.device)
         angles = torch.arange(tokens.size(1), device=tokens.device)[:, None] * frequencies
+        if self.config.rope_type == "yarn":
+            magnitude = rotary.yarn_magnitude(self.config.rope_factor)
+            return magnitude * angles.cos(), magnitude * angles.sin()
         return angles.cos(), angles.sin()
 
     def attention_mask(self, tokens: Tensor, dtype: torch.dtype) -> Tensor | None:

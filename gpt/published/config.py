@@ -53,7 +53,7 @@ class PublishedConfig(msgspec.Struct):
     @classmethod
     def read(cls, published: Mapping[str, Any]) -> Self:
         """Return the values in a `config.json`, or raise `ModelError` for one that is unknown."""
-        _refuse_quantization(published)
+        refuse_quantization(published)
         _refuse_own_code(published)
         if published.get("model_type") == cls.model_type:
             require(published, "architectures", [], *([name] for name in cls.class_names))
@@ -85,7 +85,7 @@ class PublishedConfig(msgspec.Struct):
         raise NotImplementedError
 
 
-def _refuse_quantization(published: Mapping[str, Any]) -> None:
+def refuse_quantization(published: Mapping[str, Any]) -> None:
     for key in "quantization_config", "quantization", "compression_config":
         if published.get(key):
             raise ModelError(

@@ -3,6 +3,7 @@
 import torch
 
 import gpt
+from ft.parallel import sharding
 
 
 def randomised(model):
@@ -18,8 +19,7 @@ def imported(folder, **changes):
     published = gpt.Pretrained(str(folder))
     config = published.config()
     vars(config).update(changes)
-    model = config.build(0).requires_grad_(False).eval()
-    fill = published.initialiser(model)
-    for name, parameter in model.named_parameters():
-        fill(name, parameter)
+    model = config.build(0).to_empty(device="cpu").requires_grad_(False).eval()
+    sharding.initialise(model.named_buffers(), model.init_tensor, seed=0)
+    sharding.initialise(model.saved_tensors(), published.initialiser(model), seed=0)
     return model

@@ -73,12 +73,11 @@ def test_an_exported_tokenizer_gives_the_same_ids(transformers, tmp_path, config
 @pytest.mark.parametrize(
     ("config", "changes", "message"),
     [
-        (gpt.GPTConfig(1, 1, 8), {"activation_function": "relu"}, "activation_function='relu'"),
-        (gpt.GPTConfig(1, 1, 8), {"model_type": "bert"}, "it is a bert"),
+        (gpt.GPTConfig(1, 1, 8), {"model_type": "bert"}, "a bert has no place for"),
         (gpt.GPTConfig(1, 1, 8), {"n_layer": 2}, r"no tensor transformer\.h\.1"),
         (gpt.GPTConfig(1, 1, 8), {"n_embd": 4}, r"is \[9, 8\], and here \[9, 4\]"),
-        (LlamaConfig(1, 1, 8), {"rope_scaling": {"rope_type": "yarn"}}, "rope_type='yarn'"),
-        (LlamaConfig(1, 1, 8), {"attention_bias": True}, "attention_bias"),
+        (LlamaConfig(1, 1, 8), {"rope_scaling": {"rope_type": "yarn"}}, "yarn.*factor"),
+        (LlamaConfig(1, 1, 8), {"attention_bias": True}, r"no tensor .*q_proj\.bias"),
     ],
 )
 def test_an_unsupported_or_inconsistent_model_is_refused(tmp_path, config, changes, message):

@@ -1,9 +1,11 @@
 """An imported model is the published one, or it is refused by name."""
 
 import json
+import re
 
 import pytest
 import torch
+import transformers
 from hub_models import imported, randomised
 from safetensors.torch import load_file, save_file
 
@@ -26,6 +28,11 @@ LLAMA3_ROPE = {
 Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
 INV_FREQ = "model.layers.0.self_attn.rotary_emb.inv_freq"
 FREQUENCIES = torch.tensor([1, 0.1, 0.01, 0.001])
+# The options below for which the model of `transformers` takes the place of ours.
+WRAPPED = {"'yarn' lacks", "'dynamic'", "sliding_window=4", "layer_types", "a_future_option=False"}
+WRAPPED |= {"hidden_act", "rope_interleaved", "partial_rotary_factor", "must be above", "disagree"}
+WRAPPED |= {"factor=2.0 with rope_type='default'", "both rope_type", "both rope_theta"}
+WRAPPED |= {"pruned_heads", "scale_attn_by_inverse_layer_idx", "layer_norm_epsilon"}
 MASK = torch.ones(1, 1, 9, 9).tril()
 
 
@@ -61,6 +68,7 @@ def publish(folder, config, keys=None, tensors=None):
         (LLAMA, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (LLAMA, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         (LLAMA, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        (LLAMA, {"rope_scaling": {"type": "yarn", "factor": 2.0}}, "'yarn' lacks"),
         (LLAMA, {"rope_scaling": {"factor": 2.0}}, "factor=2.0 with rope_type='default'"),
         (LLAMA, {"rope_scaling": {"type": "linear"}}, "lacks factor"),
         (LLAMA, {"rope_scaling": {"type": "linear", "factor": "2"}}, "bad factor"),
@@ -77,10 +85,25 @@ def publish(folder, config, keys=None, tensors=None):
         (GPT2, {"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon"),
     ],
 )
-def test_a_key_that_is_not_honoured_is_refused(tmp_path, config, keys, message):
+def test_a_key_that_ours_lacks_gives_the_model_of_transformers_or_a_refusal(
+    tmp_path, config, keys, message
+):
     publish(tmp_path, config, keys)
-    with pytest.raises(gpt.ModelError, match=message):
-        imported(tmp_path)
+    try:
+        ours = type(config).from_hub(json.loads((tmp_path / "config.json").read_text()))
+        problem = next(ours.problems(), "")
+    except gpt.ModelError as error:
+        problem = str(error)
+    assert re.search(message, problem)
+    try:
+        model = imported(tmp_path)
+        model.config.check(9, torch.float32)
+    except gpt.ModelError:
+        assert message not in WRAPPED
+    else:
+        assert message in WRAPPED
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert model(TOKENS).equal(theirs(TOKENS, use_cache=False).logits)
 
 
 @pytest.mark.parametrize("config", [GPT2, LLAMA])
@@ -96,8 +119,6 @@ def test_keys_that_cannot_change_the_logits_are_ignored(tmp_path, config):
 
 @pytest.mark.parametrize("ours", [PublishedGPT2, PublishedLlama])
 def test_every_key_of_transformers_is_known_with_its_default(ours):
-    import transformers
-
     defaults = transformers.AutoConfig.for_model(ours.model_type).to_dict()
     ours.read(defaults)
     derived = {"num_key_value_heads", "head_dim", "rope_theta", "rope_scaling", "rope_parameters"}
@@ -210,7 +231,7 @@ def test_an_adapter_is_refused_with_or_without_its_base_model(tmp_path):
     ("keys", "message"),
     [
         ({"rope_factor": 2.0}, "model.rope_factor has no effect with model.rope_type=default"),
-        ({"rope_type": "yarn"}, "model.rope_type must be one of default, linear, llama3"),
+        ({"rope_type": "ntk"}, "model.rope_type must be one of default, linear, llama3"),
         ({"rope_type": "linear", "rope_factor": 0.0}, "model.rope_factor must be above 0"),
     ],
 )
