@@ -19,11 +19,13 @@ tokenizer.py       The tokenizers' interface, the byte and character ones, and h
 hub_tokenizer.py   A Hugging Face tokenizer, with its model's special tokens and chat template.
 tokenizer_pins.py  Keeps a Hub tokenizer at one commit.
 special_text.py    Text that spells a special token.
+chat/              Conversations: their template, their targets, and packing them.
+marks.py           How a packed corpus stores its targets and its conversations' starts.
 config.py          The `data.*` settings, and the errors for unusable data.
 readers/           Finds and reads the user's text files, datasets, token files and tokenizers.
 """
 
-from data.batches import spread
+from data.batches import Batch, count_targets, spread
 from data.config import CorpusError, DataConfig, SourceConfig
 from data.corpus import Corpus
 from data.mixture import Mixture, prepare_mixture
@@ -33,6 +35,7 @@ from data.stream import Stream
 from data.tokenizer import Tokenizer, make_tokenizer
 
 __all__ = [
+    "Batch",
     "Corpus",
     "CorpusError",
     "DataConfig",
@@ -41,6 +44,7 @@ __all__ = [
     "SourceConfig",
     "Stream",
     "Tokenizer",
+    "count_targets",
     "make_tokenizer",
     "prepare",
     "prepare_mixture",

@@ -8,16 +8,35 @@ import torch
 from torch import Tensor
 
 from data.corpus import Corpus
-from data.ids import Ids
-from data.sequences import Sequences, count_sequences
+from data.marks import PackedSequence
+from data.sequences import Row, Sequences, count_sequences
 
-Batch = tuple[Tensor, Tensor]  # inputs and targets
+# Inputs and targets. With packed conversations it also has their positions, and -1 for any text.
+Batch = tuple[Tensor, ...]
+
+IGNORED_TARGET = -100  # as in F.cross_entropy
 
 
-def to_batch(rows: Sequence[Ids]) -> Batch:
+def to_batch(rows: Sequence[Row]) -> Batch:
     """Stack the rows into a batch in which each input token's target is the token after it."""
-    tokens = torch.from_numpy(np.stack(rows))
-    return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+    if not any(isinstance(row, PackedSequence) for row in rows):
+        tokens = torch.from_numpy(np.stack(rows))
+        return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+    columns = zip(*map(_as_packed, rows), strict=True)
+    tokens, is_target, positions = (torch.from_numpy(np.stack(column)) for column in columns)
+    targets = tokens.masked_fill(~is_target, IGNORED_TARGET)
+    return tokens[:, :-1].contiguous(), targets[:, 1:].contiguous(), positions[:, :-1].contiguous()
+
+
+def _as_packed(row: Row) -> PackedSequence:
+    if isinstance(row, PackedSequence):
+        return row
+    return PackedSequence(row, np.ones(len(row), bool), np.full(len(row), -1))
+
+
+def count_targets(batch: Batch) -> int:
+    """Return how many of a batch's targets count in its loss."""
+    return int((batch[1] != IGNORED_TARGET).sum())
 
 
 class Validation:
@@ -64,8 +83,11 @@ class Validation:
     def metrics(self, losses: Sequence[float]) -> dict[str, float]:
         """From each batch's mean loss, return `val_loss`, and for a mixture `val_loss/NAME`."""
         by_source: dict[str, list[tuple[float, int]]] = {}
-        for (name, indices), loss in zip(self._batches, losses, strict=True):
-            by_source.setdefault(name, []).append((loss, len(indices)))
+        for number, ((name, indices), loss) in enumerate(zip(self._batches, losses, strict=True)):
+            # Each target weighs the same. In text, all sequences have the same number of them.
+            is_packed = self._sources[name].is_packed
+            weight = count_targets(self.batch(number)) if is_packed else len(indices)
+            by_source.setdefault(name, []).append((loss, weight))
         means = {name: _weighted_mean(pairs) for name, pairs in by_source.items()}
         if "" in means:
             return {"val_loss": means[""]}
@@ -73,9 +95,7 @@ class Validation:
         return {"val_loss": mixed} | {f"val_loss/{name}": mean for name, mean in means.items()}
 
 
-def spread(
-    corpus: Corpus, start: int, length: int, sequences: int, batch_size: int
-) -> list[tuple[Tensor, Tensor]]:
+def spread(corpus: Corpus, start: int, length: int, sequences: int, batch_size: int) -> list[Batch]:
     """Return batches of inputs and targets that are spread evenly over the end of a corpus.
 
     Args:

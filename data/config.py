@@ -57,8 +57,8 @@ class DataConfig:
 
     Args:
         source: `torch` (PyTorch's own source code), `text` (local files or a URL), `hub` (a
-            Hugging Face dataset), `tokens` (files that are already tokenized) or `mix` (the
-            sources in `mix`).
+            Hugging Face dataset), `tokens` (files that are already tokenized), `chat` (files of
+            conversations) or `mix` (the sources in `mix`).
         path: A file, a folder or a glob. For `hub`, it may also be a dataset's name.
         format: For `text`: `text`, `json`, `csv`, `tsv` or `parquet`. `auto` goes by each file's
             name. In `csv` a cell may be in quotes, and in `tsv` quotes are ordinary characters.
@@ -81,6 +81,8 @@ class DataConfig:
         skip_bad_records: Whether a record with no valid text is counted and left out, or refused.
         parse_special_tokens: Whether text that spells a special token gets that token's id.
         columns: For tables that have no header: a name for each column.
+        chat_template: For `chat`, in place of the tokenizer's: `simple`, a file or a model.
+        order: Another number gives another shuffle under the same seed.
     """
 
     source: str = "torch"
@@ -103,6 +105,8 @@ class DataConfig:
     skip_bad_records: bool = False
     parse_special_tokens: bool = False
     columns: list[str] | None = None
+    chat_template: str | None = None
+    order: int = 0
 
     def of_source(self, name: str) -> "DataConfig":
         """Return the settings that a mixture's source would have as a single corpus."""

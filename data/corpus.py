@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from data import marks
 from data.block_hashes import BlockHashes, write_draft
 from data.config import CacheClearedError, CorpusError, DataConfig
 from data.ids import Ids
@@ -31,8 +32,10 @@ from ft.base.lease import Lease, do_once
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+PACKED_FORMAT = 2  # it adds `packed_length`, so an earlier release refuses only packed corpora
 INDEX = "corpus.json"
 TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 # A larger corpus is not read in full at each launch, because that would delay recovery.
 REHASH_UP_TO_BYTES = 1 << 30
 _NOT_IN_INDEX = ("folder", "hashes_folder", "is_in_cache", "reading", "tokenizer_json")
@@ -52,6 +55,8 @@ class Corpus:
             A run resumes only on the same fingerprint.
         in_place: Other tools' token files, if the corpus consists of those.
         held_out: The number of tokens at the end that came from validation files.
+        packed_length: If the corpus is whole conversations, packed into sequences: their length.
+            Its shards then hold marked ids; see `marks.py`.
         hashes_folder: The folder that holds the block hashes, if it is not `folder`.
         is_in_cache: Whether `prepare` makes the folder again if it is deleted.
         reading: What `prepare` needs in order to make the same tokens again.
@@ -65,6 +70,7 @@ class Corpus:
     fingerprint: str
     in_place: tuple[Shard, ...] = ()
     held_out: int = 0
+    packed_length: int = 0
     hashes_folder: Path | None = field(default=None, compare=False)
     is_in_cache: bool = field(default=False, compare=False)
     reading: Reading = field(default_factory=Reading, compare=False)
@@ -99,8 +105,10 @@ class Corpus:
         try:
             fields = json.loads((folder / INDEX).read_bytes())
             version = fields.pop("format")
-            if version != FORMAT:
-                raise CorpusError(f"{folder} has format {version}; this ftgpt reads {FORMAT}")
+            if version != (PACKED_FORMAT if "packed_length" in fields else FORMAT):
+                raise CorpusError(
+                    f"{folder} has format {version}; this ftgpt reads {FORMAT} and {PACKED_FORMAT}"
+                )
             in_place = tuple(Shard(**shard) for shard in fields.pop("in_place", ()))
             corpus = cls(folder.resolve(), **fields, in_place=in_place, is_in_cache=is_in_cache)
             hashes_folders = [corpus.folder, *(path.expanduser().resolve() for path in fallbacks)]
@@ -128,7 +136,15 @@ class Corpus:
     @property
     def size_bytes(self) -> int:
         """The size of the tokens, as ftgpt would store them."""
-        return self.tokens * token_dtype(self.vocab_size).itemsize
+        return self.tokens * self._dtype.itemsize
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packed_length > 0
+
+    @property
+    def _dtype(self) -> np.dtype[np.unsignedinteger]:
+        return token_dtype(self.vocab_size << marks.BITS if self.is_packed else self.vocab_size)
 
     def _with_block_hashes(self, folders: Sequence[Path]) -> "Corpus":
         """Find the block hashes in one of the folders, or make them in the first that allows it."""
@@ -187,14 +203,17 @@ class Corpus:
     def index(self) -> str:
         """Return the content of `corpus.json`. It omits the folder, so that the folder can move."""
         fields = {key: value for key, value in asdict(self).items() if key not in _NOT_IN_INDEX}
-        return json.dumps({"format": FORMAT, **fields}, indent=2)
+        if not self.is_packed:
+            del fields["packed_length"]
+        version = PACKED_FORMAT if self.is_packed else FORMAT
+        return json.dumps({"format": version, **fields}, indent=2)
 
     @functools.cached_property
     def shards(self) -> tuple[Shard, ...]:
         """The files that hold the tokens, in order."""
         if self.in_place:
             return self.in_place
-        dtype = token_dtype(self.vocab_size).str
+        dtype = self._dtype.str
         shards = []
         for index, start in enumerate(range(0, self.tokens, self.shard_tokens)):
             tokens = min(self.shard_tokens, self.tokens - start)
@@ -214,13 +233,14 @@ class Corpus:
         no hashes are found, and the tokens are compared with the fingerprint again.
         """
         layout = [[shard.dtype, shard.tokens] for shard in self.shards]
-        identity = json.dumps([self.fingerprint, self.vocab_size, self.held_out, layout])
+        packing = [self.packed_length] if self.is_packed else []
+        identity = json.dumps([self.fingerprint, self.vocab_size, self.held_out, layout, *packing])
         key = xxhash.xxh3_64_intdigest(identity.encode())
         return BlockHashes(self.hashes_folder or self.folder, self.shards, key)
 
     def _fingerprint_of(self, chunks: Iterable[tuple[Shard, Ids]]) -> str:
         checksum = xxhash.xxh3_128(seed=self.vocab_size)
-        dtype = token_dtype(self.vocab_size)
+        dtype = self._dtype
         for shard, chunk in chunks:
             converted = chunk.astype(dtype, copy=False)
             # A change in the bits that the conversion drops would not show in the fingerprint.
@@ -229,6 +249,8 @@ class Corpus:
             checksum.update(converted.data)
         if self.held_out:
             checksum.update(self.held_out.to_bytes(8, "little"))
+        if self.is_packed:
+            checksum.update(f"packed into {self.packed_length}".encode())
         return checksum.hexdigest()
 
     def tokenizer(self) -> Tokenizer:
@@ -237,6 +259,11 @@ class Corpus:
             return tokenizer_from_json(self._read_tokenizer())
         except BadFileError as error:
             raise self._explain(error) from error
+
+    def chat_template(self) -> str | None:
+        """Return the template that this corpus's conversations were rendered with, if any."""
+        file = self.folder / CHAT_TEMPLATE
+        return file.read_text(encoding="utf-8") if self.is_packed and file.exists() else None
 
     def with_tokenizer(self, definition: str | None) -> "Corpus":
         """Return this corpus with a tokenizer that gives the same ids as the stored one.
@@ -275,6 +302,14 @@ class Corpus:
 
         Raises `CorpusError` if a file is missing, or if these tokens have changed.
         """
+        values = self._read_stored(start, count)
+        return values >> marks.BITS if self.is_packed else values
+
+    def read_packed(self, start: int) -> marks.PackedSequence:
+        """Return the sequence of a packed corpus that begins at the token `start`."""
+        return marks.PackedSequence.of(self._read_stored(start, self.packed_length))
+
+    def _read_stored(self, start: int, count: int) -> Ids:
         end = start + count
         if not 0 <= start < end <= self.tokens:
             raise IndexError(f"tokens {start} to {end} of {self.tokens}")

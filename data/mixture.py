@@ -61,14 +61,27 @@ class Mixture:
         """Return tokens of the source whose name comes first."""
         return self._first().read(start, count)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether any source is packed conversations."""
+        return any(corpus.is_packed for corpus in self.corpora.values())
+
+    def chat_template(self) -> str | None:
+        templates = (corpus.chat_template() for corpus in self.corpora.values())
+        return next(filter(None, templates), None)
+
     def _first(self) -> Corpus:
         return self.corpora[min(self.corpora.keys() - self.dropped)]
 
 
-def prepare_mixture(config: DataConfig, outputs: Iterable[Path] = ()) -> Mixture:
+def prepare_mixture(
+    config: DataConfig, outputs: Iterable[Path] = (), block_size: int | None = None
+) -> Mixture:
     """Prepare every source in `config.mix`, as `prepare` does for a single corpus."""
     outputs = list(outputs)
-    corpora = {name: prepare_source(config, name, outputs) for name in config.mix}
+    corpora = {
+        name: prepare_source(config, name, outputs, block_size=block_size) for name in config.mix
+    }
     return mixture_of(corpora, config)
 
 
@@ -78,13 +91,21 @@ def prepare_source(
     outputs: Iterable[Path],
     reading: Reading | None = None,
     tokenizer_json: str | None = None,
+    block_size: int | None = None,
 ) -> Corpus:
     """Prepare one source. Its tokens are not read again here, as `mixture_of` decides on that."""
     own = config.of_source(name)
     if Corpus.is_at(own.path):  # a prepared folder needs no `source`, and has its own tokenizer
         own = dataclasses.replace(own, source="tokens", tokenizer=None)
     with naming_source(name):
-        corpus = prepare(own, outputs, rehash=False, reading=reading, tokenizer_json=tokenizer_json)
+        corpus = prepare(
+            own,
+            outputs,
+            rehash=False,
+            reading=reading,
+            tokenizer_json=tokenizer_json,
+            block_size=block_size,
+        )
         if config.tokenizer and not own.tokenizer:
             cache = Path(config.cache_dir).expanduser()
             definition, pinned = tokenizer_pins.pin(

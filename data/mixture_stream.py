@@ -5,6 +5,7 @@ its weight only says how fast. So no change of weights can make a source repeat 
 epoch, or miss one.
 """
 
+import bisect
 import collections
 import copy
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,10 +14,9 @@ from typing import Any
 from data.batches import Validation
 from data.config import CorpusError, DataConfig
 from data.corpus import Corpus
-from data.ids import Ids
 from data.interleave import Interleaving, Weights
 from data.mixture import Mixture, naming_source
-from data.sequences import Sequences
+from data.sequences import Row, Sequences
 from data.stream import BaseStream, Stream
 
 # With many sources `tokens/NAME` would be most of the log, so it is then logged less often.
@@ -45,6 +45,7 @@ class MixtureStream(BaseStream):
                 config = mixture.configs[name]
                 self._sources[name] = Sequences(corpus, config, block_size, f"{seed}/{name}")
         self._dropped = mixture.dropped
+        self._packed = {name for name, source in self._sources.items() if source.is_packed}
         self.holds_out_the_end = any(s.holds_out_the_end for s in self._sources.values())
         self._phases: list[tuple[int, dict[str, float]]] = []  # each one's start and weights
         self._shifts: list[tuple[int, dict[str, float]]] = []  # the phases that are a shift
@@ -89,7 +90,20 @@ class MixtureStream(BaseStream):
         end = self.after(self.position, count)
         return any(self.position <= start < end for start, _ in self._shifts)
 
-    def _read(self, position: int) -> Ids:
+    def has_masks_within(self, count: int) -> bool:
+        """Whether a step of the next `count` sequences must count its targets.
+
+        That changes its rounding, so it must not depend on sources that have no weight in the step.
+        """
+        if not self._packed:
+            return False
+        end = self.after(self.position, count)
+        starts = [start for start, _ in self._phases]
+        first = bisect.bisect_right(starts, self.position) - 1
+        in_step = self._phases[first : bisect.bisect_left(starts, end)]
+        return any(not self._packed.isdisjoint(weights) for _, weights in in_step)
+
+    def _read(self, position: int) -> Row:
         name, number = self._order.locate(position)
         return self._sources[name].training(number)
 

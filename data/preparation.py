@@ -17,12 +17,14 @@ import numpy as np
 import xxhash
 
 from data import special_text, token_corpora, tokenizer_pins, tokenizing
+from data.chat import preparing
+from data.chat.template import template_text
 from data.config import CorpusError, DataConfig
 from data.corpus import FORMAT, INDEX, TOKENIZER, Corpus, damaged
 from data.drafts import remove_leftovers
 from data.readers import hub_datasets, saved_datasets, splits, token_files
 from data.readers.files import file_identity
-from data.readers.sources import Source, open_source
+from data.readers.sources import Source, conversation_files, open_source
 from data.reading import Reading
 from data.shard import BadFileError
 from data.tokenizer import give_the_same_ids, stored_tokenizer, tokenizer_file, tokenizer_from_json
@@ -38,6 +40,7 @@ def prepare(
     rehash: bool = True,
     reading: Reading | None = None,
     tokenizer_json: str | None = None,
+    block_size: int | None = None,
 ) -> Corpus:
     """Return the corpus that the config describes, and build it first if it is not in the cache.
 
@@ -52,6 +55,7 @@ def prepare(
         reading: The `Corpus.reading` of an earlier call, to get the same tokens as then.
         tokenizer_json: The `to_json` of the tokenizer that an earlier call got for this
             `config.tokenizer`. With it, the tokenizer's own files are not needed.
+        block_size: The model's context, which conversations are packed to fit.
     """
     if config.source == "mix":
         raise CorpusError("data=mix has several corpora, and this command takes only one")
@@ -71,11 +75,16 @@ def prepare(
             raise CorpusError(f"cannot write to data.cache_dir={cache}: {error}") from error
         definition, reading = tokenizer_pins.pin(config.tokenizer, cache, reading, tokenizer_json)
         if config.source == "tokens":
-            folder = _prepare_tokens(config, cache, reading, definition)
+            folder = _prepare_tokens(config, cache, reading, definition, block_size)
+        elif config.source == "chat":
+            folder = _prepare_chats(config, cache, outputs, reading, definition, block_size)
         else:
             folder, reading = _prepare_text(config, cache, outputs, reading, definition)
         corpus = Corpus.open(folder, [cache, *outputs], is_in_cache=True, rehash=rehash)
-        if config.source == "tokens" and definition and not tokenizer_json:
+        if corpus.is_packed:
+            preparing.log_counts(folder, corpus.packed_length)
+            tokenizing.warn_of_skipped_records(folder)
+        elif config.source == "tokens" and definition and not tokenizer_json:
             token_corpora.warn_if_no_bos(corpus)
         return dataclasses.replace(corpus.with_tokenizer(definition), reading=reading)
     except OSError as error:
@@ -161,8 +170,44 @@ def _commit_for(config: DataConfig, commit_file: Path) -> str:
     return hub_datasets.current_commit(config)
 
 
+def _prepare_chats(
+    config: DataConfig,
+    cache: Path,
+    outputs: list[Path],
+    reading: Reading,
+    definition: str | None,
+    block_size: int | None,
+) -> Path:
+    config = dataclasses.replace(config, tokenizer=config.tokenizer or "byte")
+    tokenizer = token_corpora.named_tokenizer(config, reading, definition)
+    assert tokenizer
+    template = template_text(config.chat_template, tokenizer)
+    files = conversation_files(config, [cache, *outputs])
+    length = _packed_length(block_size)
+    identity = [_identity_of(files), config.format, config.field, template, length]
+    folder = cache / _cache_key(config, identity, reading.version, definition)
+    write = functools.partial(preparing.write_chats, folder, config, files, tokenizer, template)
+    return _built(folder, lambda lease: write(length, lease))
+
+
+def _packed_length(block_size: int | None) -> int:
+    """A sequence has one more token than the model's context, as its last target."""
+    if block_size is None:
+        raise CorpusError("conversations are packed for a model, and this command has none")
+    return block_size + 1
+
+
+def _identity_of(files: tuple[list[Path], list[Path]]) -> list[object]:
+    train, held_out = files
+    return [[saved_datasets.identity(path) for path in (*train, *held_out)], len(held_out)]
+
+
 def _prepare_tokens(
-    config: DataConfig, cache: Path, reading: Reading, definition: str | None
+    config: DataConfig,
+    cache: Path,
+    reading: Reading,
+    definition: str | None,
+    block_size: int | None,
 ) -> Path:
     """Index other tools' token files, or copy the ids of saved datasets.
 
@@ -171,7 +216,7 @@ def _prepare_tokens(
     """
     files = token_files.files_at(str(config.path))
     if datasets := token_files.saved_datasets_in(files, reading):
-        return _prepare_saved_ids(config, cache, datasets, reading, definition)
+        return _prepare_saved_ids(config, cache, datasets, reading, definition, block_size)
     train, held_out = token_files.shards_of(files, config, reading)
     shards = [[file_identity(Path(shard.path)), shard.dtype] for shard in (*train, *held_out)]
     folder = cache / _cache_key(config, [shards, len(held_out)], 1, definition)
@@ -184,20 +229,36 @@ def _prepare_tokens(
 
 
 def _prepare_saved_ids(
-    config: DataConfig, cache: Path, paths: list[Path], reading: Reading, definition: str | None
+    config: DataConfig,
+    cache: Path,
+    paths: list[Path],
+    reading: Reading,
+    definition: str | None,
+    block_size: int | None,
 ) -> Path:
     train, held_out = splits.split_by_name(paths)
     if not train:
         raise CorpusError(f"data.path: the files at {config.path} hold no tokens to train on")
     splits.log_roles(paths, train, held_out)
-    datasets = [saved_datasets.identity(path) for path in (*train, *held_out)]
-    folder = cache / _cache_key(config, [datasets, len(held_out)], reading.version, definition)
+    files = train, held_out
+    identity = _identity_of(files)
+    plain = cache / _cache_key(config, identity, reading.version, definition)
+    packed = cache / _cache_key(config, [identity, block_size], reading.version, definition)
 
-    def build(lease: Lease) -> Corpus:
+    def copy(lease: Lease) -> Corpus:
         named = token_corpora.named_tokenizer(config, reading, definition)
-        return token_corpora.copy_saved(folder, config, named, train, held_out, reading, lease)
+        return token_corpora.copy_saved(plain, config, named, train, held_out, lease)
 
-    return _built(folder, build)
+    def pack(lease: Lease) -> Corpus:
+        named = token_corpora.named_tokenizer(config, reading, definition)
+        length = _packed_length(block_size)
+        return token_corpora.pack_saved(packed, config, named, files, length, lease)
+
+    for folder in plain, packed:  # to tell which it is would mean reading all the masks again
+        if (folder / INDEX).exists():
+            return folder
+    has_mask = reading.reads_loss_masks and any(map(saved_datasets.has_loss_mask, train + held_out))
+    return _built(packed, pack) if has_mask else _built(plain, copy)
 
 
 def _cache_key(

@@ -69,8 +69,8 @@ class Reading:
         return self.version >= 2
 
     @property
-    def refuses_loss_masks(self) -> bool:
-        """Whether ids that come with labels or a mask for the loss are refused."""
+    def reads_loss_masks(self) -> bool:
+        """Whether the labels or the mask that come with ids are followed, or else refused."""
         return self.version >= 3
 
     @property

@@ -14,14 +14,12 @@ and all other positions still hold the same sequences.
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
-from data.batches import Validation, to_batch
+from data.batches import Batch, Validation, to_batch
 from data.config import DataConfig
 from data.corpus import Corpus
-from data.ids import Ids
 from data.mixture import Mixture
-from data.sequences import Sequences
+from data.sequences import Row, Sequences
 from ft.base.cursor import Cursor
 
 
@@ -44,21 +42,21 @@ class BaseStream(Cursor):
         self.noise: Sequence[tuple[int, int]] = ()
         self._corpus = corpus
 
-    def batch(self, position: int, size: int) -> tuple[Tensor, Tensor]:
+    def batch(self, position: int, size: int) -> Batch:
         """Return the inputs and targets of the next `size` sequences, from `position` on.
 
-        Both tensors have the shape `(size, block_size)`. Skipped positions are left out.
+        The tensors have the shape `(size, block_size)`. Skipped positions are left out.
         """
         return to_batch([self._sequence_at(self.after(position, offset)) for offset in range(size)])
 
-    def _sequence_at(self, position: int) -> Ids:
+    def _sequence_at(self, position: int) -> Row:
         """Return the `block_size + 1` tokens at a position. The extra one is the last target."""
         if any(start <= position < end for start, end in self.noise):
             generator = np.random.default_rng(position)
             return generator.integers(self._corpus.vocab_size, size=self.tokens_per_sample + 1)
         return self._read(position)
 
-    def _read(self, position: int) -> Ids:
+    def _read(self, position: int) -> Row:
         raise NotImplementedError
 
     def text(self, position: int, count: int) -> str:
@@ -67,7 +65,7 @@ class BaseStream(Cursor):
         texts = []
         for offset in range(count):
             own_position = self.after(position, offset)
-            inputs = self._sequence_at(own_position)[:-1]
+            inputs = self.batch(own_position, 1)[0][0]
             texts.append(self._heading(own_position) + tokenizer.decode(inputs.tolist()))
         return "\n--\n".join(texts)
 
@@ -80,7 +78,7 @@ class Stream(BaseStream):
 
     Args:
         corpus: The prepared tokens.
-        config: Only `shuffle`, `val_fraction` and `val_split` are used.
+        config: Only `shuffle`, `order`, `val_fraction` and `val_split` are used.
         block_size: The number of tokens in a sequence.
         seed: Selects the shuffle of each epoch.
 
@@ -96,7 +94,7 @@ class Stream(BaseStream):
         self.held_out_size = self._sequences.held_out_size
         self.holds_out_the_end = self._sequences.holds_out_the_end
 
-    def _read(self, position: int) -> Ids:
+    def _read(self, position: int) -> Row:
         return self._sequences.training(position)
 
     def validation(self, sequences: int, batch_size: int) -> Validation:
@@ -106,6 +104,10 @@ class Stream(BaseStream):
     def shifts_within(self, count: int) -> bool:
         """Whether the kind of data changes in the next `count` sequences. Only a mixture's can."""
         return False
+
+    def has_masks_within(self, count: int) -> bool:
+        """Whether a step of the next `count` sequences must count its targets."""
+        return self._sequences.is_packed
 
     def metrics(self, step: int, last_step: int) -> dict[str, float]:
         """Return a step's metrics of the data. Only a mixture has any."""

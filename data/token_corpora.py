@@ -6,10 +6,11 @@ from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 
 from data import tokenizing
+from data.chat import preparing
 from data.config import CorpusError, DataConfig
 from data.corpus import INDEX, TOKENIZER, Corpus
 from data.ids import Ids
-from data.readers.saved_datasets import read_ids, refuse_loss_mask
+from data.readers.saved_datasets import read_ids, read_marked
 from data.readers.token_checks import largest_id
 from data.reading import Reading
 from data.shard import Shard
@@ -62,7 +63,6 @@ def copy_saved(
     named: Tokenizer | None,
     train: Sequence[Path],
     held_out: Sequence[Path],
-    reading: Reading,
     lease: Lease,
 ) -> Corpus:
     """Copy the ids of saved datasets into shards, because Arrow does not keep them in one piece."""
@@ -74,9 +74,6 @@ def copy_saved(
 
         return read
 
-    if reading.refuses_loss_masks:
-        for dataset in (*train, *held_out):
-            refuse_loss_mask(dataset)
     every_id = ((str(dataset), read_ids(dataset)) for dataset in (*train, *held_out))
     tokenizer = _store_tokenizer(folder, config, named, every_id)
     held_out_part = part(held_out) if held_out else None
@@ -84,6 +81,20 @@ def copy_saved(
     if corpus is None:
         raise CorpusError(f"data.path: the files at {config.path} hold no tokens to train on")
     return corpus
+
+
+def pack_saved(
+    folder: Path,
+    config: DataConfig,
+    named: Tokenizer | None,
+    files: tuple[Sequence[Path], Sequence[Path]],
+    length: int,
+    lease: Lease,
+) -> Corpus:
+    """Pack saved datasets that have labels or a mask. Each row is one conversation."""
+    every_id = ((str(dataset), read_ids(dataset)) for dataset in itertools.chain(*files))
+    tokenizer = _store_tokenizer(folder, config, named, every_id)
+    return preparing.write_packed(folder, config, files, tokenizer, read_marked, length, lease)
 
 
 def warn_if_no_bos(corpus: Corpus) -> None:

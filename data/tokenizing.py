@@ -78,7 +78,7 @@ def write_shards(
             try:
                 yield from _encode_in_order(remaining, encode_batch)
             finally:  # also when the writer stops at `data.max_tokens`
-                _record_skipped(folder, name, bad)
+                record_skipped(folder, name, bad)
 
         return encode
 
@@ -137,7 +137,7 @@ def _append(
                 recorded_at = time.monotonic()
 
 
-def _record_skipped(folder: Path, part: str, bad: BadRecords) -> None:
+def record_skipped(folder: Path, part: str, bad: BadRecords) -> None:
     """Keep the count with the corpus, so that every launch can tell it."""
     if bad.count and not durable.exists_now(folder / INDEX):
         record = json.dumps({"records": bad.count, "first": bad.first}, indent=2)

@@ -14,6 +14,7 @@ json_stream.py        Parses JSON that is not one record on each line, such as a
 csv_files.py          Reads CSV and TSV.
 quoting.py            Decides what the quotation marks in a TSV mean.
 parquet_files.py      Reads Parquet.
+whole_records.py      Reads records with all their keys, for conversations.
 saved_datasets.py     Reads the text or the ids in a folder from `save_to_disk`.
 hub_datasets.py       Streams a dataset from the Hub, at one commit.
 token_files.py        Finds the token files in a folder, and decides which are trained on.

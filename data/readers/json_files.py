@@ -2,13 +2,16 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from data.readers import json_stream, records
 from data.readers.opening import open_text
 from data.readers.records import BadRecord, BadRecords, InvalidText, JsonObject
+
+T = TypeVar("T")
+Convert = Callable[[Any], list[T]]  # takes one record, and may raise `BadRecord`
 
 _START_WITHIN_LINES = 1000
 _SPACE = " \t\n\ufeff"  # files that were concatenated may each have a byte-order mark
@@ -18,8 +21,15 @@ _decode = json.JSONDecoder(object_pairs_hook=JsonObject).raw_decode
 
 def read_json(file: Path, field: str, bad: BadRecords = records.REFUSE) -> Iterator[str]:
     """Yield the text at `field` in each record of the file."""
+    if _has_a_record_on_each_line(file):
+        return _read_lines(file, lambda record: _texts_in(record, field), bad)
+    return _read_stream(file, lambda each: [*map(json_stream.checked, _texts_in(each, field))], bad)
+
+
+def read_converted(file: Path, convert: Convert[T], bad: BadRecords) -> Iterator[T]:
+    """Yield what `convert` makes of each record. It must pass texts to `json_stream.checked`."""
     read = _read_lines if _has_a_record_on_each_line(file) else _read_stream
-    return read(file, field, bad)
+    return read(file, convert, bad)
 
 
 def _has_a_record_on_each_line(file: Path) -> bool:
@@ -41,7 +51,7 @@ def _has_a_record_on_each_line(file: Path) -> bool:
     return first.endswith("\n") or not first[end:].lstrip().startswith("{")
 
 
-def _read_lines(file: Path, field: str, bad: BadRecords) -> Iterator[str]:
+def _read_lines(file: Path, convert: Convert[T], bad: BadRecords) -> Iterator[T]:
     limit = records.MAX_RECORD_CHARS + 1
     number = 0
     with open_text(file) as handle:
@@ -49,21 +59,21 @@ def _read_lines(file: Path, field: str, bad: BadRecords) -> Iterator[str]:
             number += 1
             try:
                 records.check_size(len(line) - line.endswith("\n"))
-                yield from _texts_in_line(line, field)
+                yield from _convert_line(line, convert)
             except BadRecord as problem:
                 bad.add(f"{file}, line {number}", problem)
                 while line and not line.endswith("\n"):  # the rest of a line that is too long
                     line = handle.readline(limit)
 
 
-def _texts_in_line(line: str, field: str) -> list[str]:
-    texts = []
+def _convert_line(line: str, convert: Convert[T]) -> list[T]:
+    results = []
     rest = line
     try:
         # A line has two records where `cat` has joined a file that lacks its last line end.
         while rest := rest.strip(_SPACE):
             record, end = _decode(rest)
-            texts += _texts_in(record, field)
+            results += convert(record)
             rest = rest[end:]
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -74,13 +84,13 @@ def _texts_in_line(line: str, field: str) -> list[str]:
         if problem.character not in line:  # so it came from an escape, and not from a bad byte
             raise BadRecord(json_stream.HALF_A_CHARACTER) from problem
         raise
-    return texts
+    return results
 
 
-def _read_stream(file: Path, field: str, bad: BadRecords) -> Iterator[str]:
+def _read_stream(file: Path, convert: Convert[T], bad: BadRecords) -> Iterator[T]:
     for number, record in enumerate(json_stream.read_records(file), start=1):
         try:
-            yield from [json_stream.checked(text) for text in _texts_in(record, field)]
+            yield from convert(record)
         except BadRecord as problem:
             # Finding a line means parsing the file again, which is too slow for each of many.
             place = f"record {number}" if bad.skips else f"line {json_stream.line_of(file, number)}"

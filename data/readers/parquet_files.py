@@ -15,16 +15,28 @@ from data.readers.records import BadRecord, BadRecords, InvalidText
 
 def read_parquet(file: Path, field: str, bad: BadRecords) -> Iterator[str]:
     """Yield the text in the column `field` of each row."""
+    with _open_table(file) as table:
+        names = table.schema_arrow.names
+        column = names[records.find_column(names, field)]
+        batches = table.iter_batches(batch_size=64, columns=[column], use_threads=False)
+        yield from texts_in_batches(file, batches, bad)
+
+
+def read_rows(file: Path) -> Iterator[dict[str, Any]]:
+    """Yield each row, with all its columns."""
+    with _open_table(file) as table:
+        for batch in table.iter_batches(batch_size=64, use_threads=False):
+            yield from batch.to_pylist()
+
+
+@contextlib.contextmanager
+def _open_table(file: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     with _open_seekable(file) as handle:
         try:
             # With a buffer size, pyarrow holds one page in memory, and not a whole row group.
-            table = pyarrow.parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
-            names = table.schema_arrow.names
-            column = names[records.find_column(names, field)]
-            batches = table.iter_batches(batch_size=64, columns=[column], use_threads=False)
-            yield from texts_in_batches(file, batches, bad)
+            yield pyarrow.parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
         except (BadRecord, pyarrow.ArrowException, OSError, UnicodeDecodeError) as problem:
             raise CorpusError(f"{file}: {problem}") from problem
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from data import marks
 from data.config import CorpusError
 from data.ids import Ids
 from data.readers import records, signatures
@@ -61,48 +62,107 @@ def read_texts(folder: Path, field: str, bad: BadRecords) -> Iterator[str]:
         yield from texts_in_batches(folder, dataset.select_columns(column).iter(_BATCH_ROWS), bad)
 
 
+def read_rows(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield each row, with all its columns."""
+    with _open(folder) as dataset:
+        for batch in dataset.iter(_BATCH_ROWS):
+            yield from batch.to_pylist()
+
+
 def read_ids(folder: Path) -> Iterator[Ids]:
     """Yield the ids of all rows, with nothing between them, and without the padding."""
     with _open(folder) as dataset:
-        names = dataset.column_names
-        column = next((name for name in _ID_COLUMNS if name in names), None)
-        if column is None:
-            raise CorpusError(
-                f"{folder} has no column of ids, only {', '.join(names):.200}. "
-                "For text, use data=text. For ids, rename their column to input_ids"
-            )
-        columns = [column, _MASK_COLUMN] if _MASK_COLUMN in names else [column]
-        for batch in dataset.select_columns(columns).iter(_BATCH_ROWS):
+        column = _id_column(dataset, folder)
+        for batch in dataset.select_columns([column, *_padding_column(dataset)]).iter(_BATCH_ROWS):
             ids = _integers(batch, column)
-            if _MASK_COLUMN in names:
-                mask = _integers(batch, _MASK_COLUMN)
-                if len(mask) != len(ids):
-                    raise BadRecord(f"{_MASK_COLUMN} is not as long as {column}")
-                ids = ids[mask != 0]
-            if len(ids):
+            if len(ids := ids[_is_token(batch, len(ids), column)]):
                 yield ids
 
 
-def refuse_loss_mask(folder: Path) -> None:
-    """Refuse a dataset whose labels or masks leave some of its tokens out of the loss."""
+def has_loss_mask(folder: Path) -> bool:
+    """Return whether the dataset's labels or masks leave some of its tokens out of the loss."""
     with _open(folder) as dataset:
-        types = dict(zip(dataset.column_names, dataset.data.schema.types, strict=True))
-        per_token = [name for name in types if hasattr(types[name], "value_type")]
-        padding = [_MASK_COLUMN] if _MASK_COLUMN in types else []
-        for column in filter(_LOSS_COLUMN.fullmatch, per_token):
-            for batch in dataset.select_columns([column, *padding]).iter(_BATCH_ROWS):
-                values = _numbers(batch, column)
-                is_left_out = (
-                    values < 0 if "mask" not in column and "loss" not in column else values == 0
-                )
-                if padding and len(is_token := _numbers(batch, _MASK_COLUMN) != 0) == len(values):
-                    is_left_out &= is_token
-                if is_left_out.any():
-                    raise CorpusError(
-                        f"the column {column} of {folder} leaves tokens out of the loss, and "
-                        "data=tokens trains on every token. If that is what you want, save the "
-                        f"dataset again after remove_columns({column!r})"
-                    )
+        for column in _loss_columns(dataset):
+            columns = [column, *_padding_column(dataset)]
+            for batch in dataset.select_columns(columns).iter(_BATCH_ROWS):
+                left_out = ~_is_counted(batch, column)
+                if left_out.any() and left_out[_is_token(batch, len(left_out), column)].any():
+                    return True
+    return False
+
+
+def read_marked(folder: Path, bad: BadRecords) -> Iterator[Ids]:
+    """Yield each row's ids without the padding, marked by its labels or masks."""
+    with _open(folder) as dataset:
+        if packed := {"position_ids", "seq_lengths"} & set(dataset.column_names):
+            raise CorpusError(
+                f"by its column {min(packed)}, {folder} has several conversations in a row. "
+                "Save it with one in each, and without that column"
+            )
+        column, loss_columns = _id_column(dataset, folder), _loss_columns(dataset)
+        batches = dataset.iter(_BATCH_ROWS)
+        rows = (batch.slice(index, 1) for batch in batches for index in range(len(batch)))
+        for number, row in enumerate(rows, start=1):
+            try:
+                yield _marked(row, column, loss_columns)
+            except BadRecord as problem:
+                bad.add(f"{folder}, row {number}", problem)
+
+
+def _marked(row: Any, column: str, loss_columns: Sequence[str]) -> Ids:
+    ids = _integers(row, column)
+    is_target = np.ones(len(ids), bool)
+    for name in loss_columns:
+        values, is_counted = _numbers(row, name), _is_counted(row, name)
+        if len(values) != len(ids):
+            raise BadRecord(f"{name} is not as long as {column}")
+        if (values != (1 if _is_mask(name) else ids))[is_counted].any():
+            wanted = "only 0 and 1" if _is_mask(name) else f"-100, or {column} with no shift"
+            raise BadRecord(f"{name} must hold {wanted}")
+        is_target &= is_counted
+    is_token = _is_token(row, len(ids), column)
+    if not is_target[is_token][1:].any():
+        raise BadRecord("it has no target")
+    return marks.marked(ids[is_token], is_target[is_token])
+
+
+def _id_column(dataset: Any, folder: Path) -> str:
+    names = dataset.column_names
+    if column := next((name for name in _ID_COLUMNS if name in names), None):
+        return column
+    raise CorpusError(
+        f"{folder} has no column of ids, only {', '.join(names):.200}. "
+        "For text, use data=text. For ids, rename their column to input_ids"
+    )
+
+
+def _padding_column(dataset: Any) -> list[str]:
+    return [_MASK_COLUMN] if _MASK_COLUMN in dataset.column_names else []
+
+
+def _is_token(batch: Any, count: int, column: str) -> Any:
+    """Which of the `count` values in a column are not padding."""
+    if _MASK_COLUMN not in batch.column_names:
+        return np.ones(count, bool)
+    mask = _integers(batch, _MASK_COLUMN)
+    if len(mask) != count:
+        raise BadRecord(f"{_MASK_COLUMN} is not as long as {column}")
+    return mask != 0
+
+
+def _loss_columns(dataset: Any) -> list[str]:
+    types = zip(dataset.column_names, dataset.data.schema.types, strict=True)
+    per_token = [name for name, kind in types if hasattr(kind, "value_type")]
+    return list(filter(_LOSS_COLUMN.fullmatch, per_token))
+
+
+def _is_mask(column: str) -> bool:
+    return "mask" in column or "loss" in column
+
+
+def _is_counted(batch: Any, column: str) -> Any:
+    values = _numbers(batch, column)
+    return values != 0 if _is_mask(column) else values >= 0
 
 
 def _integers(batch: Any, column: str) -> Ids:

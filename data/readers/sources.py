@@ -56,6 +56,18 @@ def open_source(config: DataConfig, cache: Path, outputs: list[Path], reading: R
         return Source(identity, lambda bad: cut_records(read(bad)))
     if not config.path:
         return _files_source([download(config, cache)], config, reading)
+    return _files_source(_own_files(config, outputs), config, reading)
+
+
+def conversation_files(config: DataConfig, outputs: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the files or saved datasets of `data=chat` to train on, and those to hold out."""
+    files = saved_datasets.group(_own_files(config, outputs))
+    records = [file for file in files if file.name not in splits.DATASET_CARD_FILES]
+    return splits.split_text(records or files, config)
+
+
+def _own_files(config: DataConfig, outputs: list[Path]) -> list[Path]:
+    assert config.path
     files = find_files(config.path)
     for output in outputs:
         if _includes_output(config.path, output, files):
@@ -63,7 +75,7 @@ def open_source(config: DataConfig, cache: Path, outputs: list[Path], reading: R
                 f"data.path={config.path} includes {output}, which ftgpt writes to. "
                 "Name a narrower folder or glob, or move run.dir and data.cache_dir out of it"
             )
-    return _files_source(files, config, reading)
+    return files
 
 
 def _includes_output(pattern: str, output: Path, files: list[Path]) -> bool:

@@ -21,7 +21,7 @@ _SPLIT_WORDS = _HELD_OUT_WORDS | _TEST_WORDS
 _LONG_FORMS = {"training": "train", "evaluation": "eval", "testing": "test"}
 _SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join([*_SPLIT_WORDS, *_LONG_FORMS])})(?![a-z])")
 # A dataset that was downloaded from the Hub has these beside its splits.
-_DATASET_CARD_FILES = ("README.md", "dataset_info.json", "dataset_infos.json")
+DATASET_CARD_FILES = ("README.md", "dataset_info.json", "dataset_infos.json")
 _MAX_NAMES_LOGGED = 5
 
 
@@ -70,7 +70,7 @@ def split_text(files: list[Path], config: DataConfig) -> tuple[list[Path], list[
     if not not_trained_on:
         return files, []
     held_out = [file for file in held_out if file in not_trained_on]
-    train = [f for f in files if f not in not_trained_on and f.name not in _DATASET_CARD_FILES]
+    train = [f for f in files if f not in not_trained_on and f.name not in DATASET_CARD_FILES]
     if not train:
         log.warning("all files at %s are named for validation or tests; reading all", config.path)
         return files, []
@@ -83,7 +83,7 @@ def _words_if_all_are_splits(files: list[Path]) -> dict[Path, set[str]] | None:
 
     Such a folder is a dataset, whatever its suffixes: `train.en` and `test.en`, for example.
     """
-    own = own_words([file for file in files if file.name not in _DATASET_CARD_FILES])
+    own = own_words([file for file in files if file.name not in DATASET_CARD_FILES])
     words = {}
     for file, found in own.items():
         if found.isdisjoint(["train", *_SPLIT_WORDS]):  # `training_val.txt` is for validation

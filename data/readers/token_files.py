@@ -48,7 +48,7 @@ def shards_of(
     files: list[Path], config: DataConfig, reading: Reading
 ) -> tuple[list[Shard], list[Shard]]:
     """Return the shards to train on, and the shards to hold out for validation."""
-    if reading.refuses_loss_masks:
+    if reading.reads_loss_masks:
         _refuse_loss_masks(files, reading)
     shards = {}
     bare = []
@@ -82,8 +82,9 @@ def _refuse_loss_masks(files: list[Path], reading: Reading) -> None:
     masks += [file for file in files if file.name.endswith(".ds.loss")]
     if masks:
         raise CorpusError(
-            f"by its name, {masks[0]} says which tokens count in the loss, and data=tokens trains "
-            "on every token. If that is what you want, make data.path a glob that has only the ids"
+            f"by its name, {masks[0]} says which tokens count in the loss, but such files do not "
+            "say where a conversation ends. Save them with save_to_disk, one in each row. "
+            "Or, to train on every token, make data.path a glob that has only the ids"
         )
 
 

@@ -118,6 +118,7 @@ class Counting:
     """A corpus of any size, without its files."""
 
     held_out = 0
+    is_packed = False
 
     def __init__(self, tokens):
         self.tokens = tokens
