@@ -28,6 +28,7 @@ CODE = Code(__file__, "configs", "data", "ft", "ftgpt", "gpt")
 def build_model(session: ft.Session | ft.Standby, cfg: Config, corpus: corpora.Data) -> gpt.Model:
     with torch.device("meta"):  # with no memory yet, so that no rank holds the whole model
         model = cfg.model.build(corpus.vocab_size)
+    model.z_loss_weight = cfg.train.z_loss
     if cfg.model.document_mask:
         tokenizer = corpus.tokenizer()
         model.set_end_of_text(tokenizer.end_of_text, tokenizer.begin_of_text)
@@ -38,6 +39,10 @@ def build_model(session: ft.Session | ft.Standby, cfg: Config, corpus: corpora.D
     activations = per_token * cfg.train.micro_batch * cfg.model.block_size
     session.shard(model, model.blocks(), model.init_tensor, activations)
     return model
+
+
+def build_optimizer(model: gpt.Model, cfg: Config) -> ft.Optimizer:
+    return ft.Optimizer(model, cfg.optim, model.blocks(), model.experts())
 
 
 class Trainer:
@@ -51,9 +56,10 @@ class Trainer:
         self.corpus = corpus
 
         self.model = build_model(session, cfg, corpus)
+        self.optimizer = build_optimizer(self.model, cfg)
         if cfg.run.init_from and session.step == 0:
-            init_from.load(self.model, session.run.environment()["init_from"], session.group)
-        self.optimizer = ft.Optimizer(self.model, cfg.optim, self.model.blocks())
+            kept = self.optimizer if cfg.run.keep_optimizer else None
+            init_from.load(self.model, session.run.environment()["init_from"], session.group, kept)
         self.stream = data.stream_of(corpus, cfg.data, cfg.model.block_size, cfg.seed)
         self.stream.noise = session.decision_log.ranges("noise")  # an injected bad_batch, if any
 
@@ -68,12 +74,17 @@ class Trainer:
             cfg.train.global_batch,
             cfg.train.micro_batch,
         )
+        self.first_step = session.step + 1
         self.last_step = self.batches.last_step(session.step, self.stream.taken)
         data_plan.apply(self.stream, cfg, session, self.batches)
 
-    def loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        inputs, targets = batch
-        return self.model(self.session.to_device(inputs), self.session.to_device(targets))
+    def loss(self, batch: data.Batch) -> Tensor:
+        return self.model.loss_of(*map(self.session.to_device, batch))
+
+    def expects_other_loss(self, step: int, sequences: int) -> bool:
+        """Whether the loss may rightly change in `step`, as the data or the settings do."""
+        is_new = step == self.first_step and keys.may_change_the_loss(self.session.changed_settings)
+        return is_new or self.stream.shifts_within(sequences)
 
     def learning_rate(self, step: int) -> float:
         progress = self.batches.progress(step, self.stream.taken)
@@ -115,14 +126,16 @@ def train(session: ft.Session, cfg: Config, corpus: corpora.Data) -> ft.Exit:
     for step in session.steps(trainer.last_step, trainer.model.flops_per_token(corpus.vocab_size)):
         count = trainer.batches.micro_batches(stream.taken)
         data_plan.begin_phase(stream, trainer.cfg, step.number)
-        if stream.shifts_within(count * micro_batch):  # new weights may rightly raise the loss
+        if trainer.expects_other_loss(step.number, count * micro_batch):
             step.reset_spike_detector()
+        has_masks = stream.has_masks_within(count * micro_batch)
 
         # The data and the dropout follow from `step.position` alone, whichever rank this is.
         for _ in step.micro_batches(count, micro_batch):
             with step.reading_data():
                 batch = stream.batch(step.position, micro_batch)
-            step.backward(trainer.loss(batch))
+            tokens = data.count_targets(batch) if has_masks else None
+            step.backward(trainer.loss(batch), tokens, trainer.model.metrics)
 
         step.synchronize()  # now all ranks know step.loss and step.grad_norm
         if step.is_spike:
@@ -149,10 +162,10 @@ def train(session: ft.Session, cfg: Config, corpus: corpora.Data) -> ft.Exit:
 def warm_up(standby: ft.Standby, cfg: Config, corpus: corpora.Data) -> None:
     """Runs in each standby before it is needed, so that the first step need not compile."""
     model = build_model(standby, cfg, corpus)  # `standby.shard` keeps only two of the blocks
-    optimizer = ft.Optimizer(model, cfg.optim, model.blocks())
-    inputs = torch.zeros(cfg.train.micro_batch, cfg.model.block_size, dtype=torch.int64)
-    targets = torch.zeros_like(inputs)
-    model(standby.to_device(inputs), standby.to_device(targets)).backward()
+    optimizer = build_optimizer(model, cfg)
+    zeros = torch.zeros(cfg.train.micro_batch, cfg.model.block_size, dtype=torch.int64)
+    batch = [zeros.clone() for _ in range(3 if corpus.is_packed else 2)]
+    model.loss_of(*map(standby.to_device, batch)).backward()
     optimizer.step(cfg.optim.lr, grad_norm=1.0)
 
 

@@ -2,13 +2,14 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 from dataclasses import asdict
 from enum import Enum
 from typing import Any
 
 from configs.schema import Config, defaults_for
 from data.config import Phase, SourceConfig
-from ft.records.settings import flatten as flatten
+from ft.records.history import flatten as flatten
 
 
 class Kind(Enum):
@@ -19,14 +20,14 @@ class Kind(Enum):
 
 # Every key is listed by name, under its group. A key that is in neither table is fixed.
 _DECISIONS = {
+    "": "stages",
     "model": "dropout",
     "data": "phases",
     "data.mix.NAME": "weight",
-    "train": "steps global_batch micro_batch threads",
+    "train": "steps global_batch micro_batch threads z_loss",
     "optim": "lr min_lr_ratio warmup_steps schedule decay_fraction beta1 beta2 eps "
-    "weight_decay clip muon_lr_ratio muon_momentum",
-    "parallel": "reduce sum_group replicas min_unit_mb precision compile "
-    "activation_checkpointing loss",
+    "weight_decay decay_embeddings clip muon_lr_ratio muon_momentum",
+    "parallel": "reduce sum_group min_unit_mb precision compile activation_checkpointing loss",
     "elastic": "lr_scaling ramp_steps",
 }
 _OPERATIONAL = {
@@ -34,19 +35,19 @@ _OPERATIONAL = {
     "run": "dir",
     # These only say where the tokens come from. The tokens themselves are fixed, by a fingerprint.
     "data": "source path format url sha256 subset split field tokenizer max_tokens cache_dir "
-    "revision skip_bad_records parse_special_tokens columns",
+    "revision skip_bad_records parse_special_tokens columns chat_template",
     "data.mix.NAME": "source path format url sha256 subset split field max_tokens "
     "revision skip_bad_records parse_special_tokens columns",
     # Another device is treated like another processor: the run goes on, with a warning.
-    "train": "device profile",
+    "train": "device profile stop_at",
     "eval": "every sequences sample_tokens",
-    "parallel": "zero transport",
+    "parallel": "zero transport replicas",
     "launch": "nproc nnodes node addr endpoint last_call timeout max_restarts max_node_failures "
-    "time_limit grace standby",
+    "time_limit grace standby on_event on_event_timeout health_check health_check_timeout",
     "watchdog": "timeout first_timeout straggler_ratio evict",
     # A rollback that these lead to is recorded as a decision of its own.
     "spike": "enabled rewind skip_ahead max_attempts sigmas rise patience skip",
-    "audit": "every strict",
+    "audit": "every strict rehearse",
     "checkpoint": "every memory_every mtbf dir memory_dir keep milestone_every rewind blocking "
     "start_over",
     "wandb": "mode project entity timeout",
@@ -55,6 +56,7 @@ _OPERATIONAL = {
 # How runs behaved before a key existed, where that is not the key's default.
 _OLD_BEHAVIOUR = {
     "parallel.loss": "plain",
+    "parallel.sum_group": 1,
     "model.mask_shows_bos": False,
 }
 
@@ -68,6 +70,15 @@ def kind_of(key: str) -> Kind:
     if name in _OPERATIONAL.get(group, "").split():
         return Kind.OPERATIONAL
     return Kind.FIXED
+
+
+def may_change_the_loss(changed: Iterable[str]) -> bool:
+    """Whether new values of these keys may move the loss or the gradient norm to another level.
+
+    A mixture's weights may too. Its stream knows how far they have moved.
+    """
+    prefixes = "optim.", "train.global_batch", "train.z_loss", "model.dropout"
+    return any(key.startswith(prefixes) for key in changed)
 
 
 def source_of(key: str) -> str | None:

@@ -17,6 +17,7 @@ from ft import (
     WandbConfig,
     WatchdogConfig,
 )
+from ft.parallel.config import NEW_RUNS_SUM_GROUP
 from gpt import GPTConfig, ModelConfig, architectures
 
 
@@ -24,6 +25,7 @@ from gpt import GPTConfig, ModelConfig, architectures
 class RunConfig:
     dir: str = "runs/default"
     init_from: str | None = None  # the initial weights: a run, one of its checkpoints, or hf:NAME
+    keep_optimizer: bool = False  # whether to take that run's moments too
 
 
 @dataclass
@@ -34,6 +36,8 @@ class TrainConfig:
     threads: int = 1  # for each rank
     device: str = "auto"  # or cpu, or cuda
     profile: list[int] | None = None  # the first and the last step to trace
+    stop_at: int | None = None  # the last step of this launch
+    z_loss: float = 0.0  # the weight of the squared log-sum-exp of the logits
 
 
 @dataclass
@@ -54,7 +58,9 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    parallel: ParallelConfig = field(
+        default_factory=lambda: ParallelConfig(sum_group=NEW_RUNS_SUM_GROUP)
+    )
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     watchdog: WatchdogConfig = field(default_factory=WatchdogConfig)
     elastic: ElasticConfig = field(default_factory=ElasticConfig)
@@ -63,6 +69,7 @@ class Config:
     wandb: WandbConfig = field(default_factory=WandbConfig)
     inject: list[Fault] = field(default_factory=list)
     audit: AuditConfig = field(default_factory=AuditConfig)
+    stages: list[Any] = field(default_factory=list)  # see ft/records/stages.py
 
 
 def defaults_for(values: dict[str, Any]) -> Config:

@@ -16,6 +16,7 @@ from ft.chaos.local_cluster import Overrides
 from ft.chaos.settings import TrialSettings, nodes_that_fit
 from ft.entry import branch
 from ft.harness import Job
+from ft.records.stages import settings_of
 from ftgpt import command_line, composing, corpora, replay, resolve, resume_checks
 from ftgpt.stored_run import StoredRun
 
@@ -31,9 +32,12 @@ def plan(overrides: Sequence[str], seed: int, count: int, kinds: Sequence[str] =
         overrides = ["experiment=chaos", *overrides]
     cfg = command_line.parse(overrides)
     settings = _settings_of(cfg)
+    if cfg.parallel.reduce == "ordered" and "parallel.replicas" not in named:
+        layouts = _layouts(settings, kinds, may_change_nproc="launch.nproc" not in named)
+        settings = layouts[seed % len(layouts)]
     steps = cfg.train.steps if "train.steps" in named else None
     drawn = schedule.draw(settings, seed, count, steps, kinds)
-    corpora.prepare(cfg.data)
+    corpora.prepare(cfg)
 
     # An experiment's own run.dir may hold its real run, so use run.dir only if the user typed it.
     parent = Path(cfg.run.dir).expanduser() if "run.dir" in named else trial.DEFAULT_PARENT_FOLDER
@@ -68,9 +72,9 @@ def plan_branch(
     stored = StoredRun.read(parent)
     cfg = resolve.for_branch(stored, step, overrides).config
     resume_checks.check_fixed_keys(cfg, stored)
-    settings = dataclasses.replace(
-        _settings_of(cfg), first_step=step, has_even_positions=_has_even_positions(stored, cfg)
-    )
+    settings = _settings_of(cfg)
+    is_even = settings.has_even_positions and _has_even_positions(stored, cfg)
+    settings = dataclasses.replace(settings, first_step=step, has_even_positions=is_even)
     drawn = schedule.draw(settings, seed, count, cfg.train.steps, kinds)
 
     def command(run: ft.RunDir) -> list[str]:
@@ -81,6 +85,17 @@ def plan_branch(
     if settings.fixed_batch:
         branch.create(parent, trial.reference_in(folder), step)
     return _trial(command, folder, settings, drawn, repeat)
+
+
+def _layouts(
+    given: TrialSettings, kinds: Sequence[str], may_change_nproc: bool
+) -> list[TrialSettings]:
+    """Return the config's own layout, and those of HSDP on which all the `kinds` can happen."""
+    layouts = [dataclasses.replace(given, replicas="per_node")]
+    nproc = max(given.nproc, 2) if may_change_nproc else given.nproc
+    if nproc % 2 == 0 and nodes_that_fit(given.device, nproc) == given.max_nodes:
+        layouts += [dataclasses.replace(given, nproc=nproc, replicas=n) for n in (2, "per_node")]
+    return [given, *(each for each in layouts if set(kinds) <= set(schedule.possible_kinds(each)))]
 
 
 def _has_even_positions(run: StoredRun, cfg: Config) -> bool:
@@ -122,7 +137,11 @@ def _settings_of(cfg: Config) -> TrialSettings:
     settings = TrialSettings.from_config(
         dataclasses.asdict(cfg), min_nodes=min_nodes, max_nodes=max_nodes, nproc=nproc
     )
-    return dataclasses.replace(settings, fixed_batch=cfg.elastic.batch == "fixed")
+    return dataclasses.replace(
+        settings,
+        fixed_batch=cfg.elastic.batch == "fixed",
+        has_even_positions=all("train.global_batch" not in settings_of(s) for s in cfg.stages),
+    )
 
 
 def _replay(run: ft.RunDir, nproc: int) -> int:

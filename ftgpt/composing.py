@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
 import functools
 import io
 import math
@@ -15,7 +14,7 @@ import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unittest import mock
 
 import hydra
@@ -25,7 +24,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
@@ -35,12 +34,14 @@ from configs.schema import Config, RunConfig, defaults_for
 from data import DataConfig, SourceConfig
 from ft import InputError, RunDir
 from ft.base import credentials
-from ftgpt.validate import check_source_name
-from gpt import ModelConfig, architectures
+from ftgpt import hydra_errors
+from ftgpt.validate import check_source_count, check_source_name
+from gpt import ModelConfig
 
 _BASE = "_stored"  # the name under which `compose_onto` gives Hydra a run's config
 _EMPTY = "_empty"  # a preset that sets nothing
-_LISTS = ("data.phases", "inject", "spike.skip", "train.profile")
+_INTERNAL_PRESETS = (_BASE, _EMPTY)
+_LISTS = ("data.phases", "inject", "spike.skip", "stages", "train.profile")
 _SWEEP_FUNCTION = re.compile(r"(choice|range|sort|shuffle|tag)\(.*\)")
 
 
@@ -80,10 +81,20 @@ class Composed:
     hydra_dirs: dict[str, str]
     flags: list[str] = field(default_factory=list)  # those that tell Hydra where the files are
 
-    def chosen(self, group: str) -> set[str]:
-        """Return the keys of a group that the command line or a file of the user's sets."""
+    def chosen(self, group: str) -> dict[str, Any]:
+        """Return the values in a group that the command line or a file of the user's sets."""
         set_keys = named_keys(self.overrides) | self.keys_in_files
-        return {key for key in self.values[group] if f"{group}.{key}" in set_keys}
+
+        def chosen_in(values: dict[str, Any], prefix: str) -> dict[str, Any]:
+            found = {}
+            for key, value in values.items():
+                if f"{prefix}.{key}" in set_keys:
+                    found[key] = value
+                elif isinstance(value, dict) and (inner := chosen_in(value, f"{prefix}.{key}")):
+                    found[key] = inner
+            return found
+
+        return chosen_in(self.values[group], group)
 
     @functools.cached_property
     def keys_in_files(self) -> set[str]:
@@ -180,10 +191,11 @@ def compose_onto(base: Config, overrides: Sequence[str]) -> Config:
 
 def typed(values: dict[str, Any]) -> Config:
     """Check the values against the full schema. Hydra lets `+typo=1` and any model key through."""
+    check_source_count(values["data"].get("mix", {}))
     for phase in values["data"].get("phases", []):  # OmegaConf's error would not name the list
         if not isinstance(phase, dict) or phase.keys() != {"step", "weights"}:
             raise InputError(f"each of data.phases must be {{step: N, weights: {{...}}}}: {phase}")
-    with _explaining_errors():
+    with hydra_errors.explaining(_INTERNAL_PRESETS):
         merged = OmegaConf.merge(defaults_for(values), _without_interpolations(values))
         config = OmegaConf.to_object(merged)
     assert isinstance(config, Config)
@@ -216,10 +228,12 @@ def _run_hydra(arguments: Sequence[str], resolves: bool = True) -> list[Composed
         point = Composed({}, overrides, dict(own.runtime.choices), changed_dirs)
         collected.append((config, point))
 
+    names = {keys.source_of(argument.partition("=")[0].lstrip("+")) for argument in arguments}
+    check_source_count(names - {None})
     is_sweep = "-m" in arguments or "--multirun" in arguments
     argv = [sys.argv[0], *(_for_hydra(argument, is_sweep) for argument in arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # without it, Hydra turns every error into exit status 1
-    with _explaining_errors():
+    with hydra_errors.explaining(_INTERNAL_PRESETS), _counting_sources_in_files():
         with mock.patch.object(sys, "argv", argv), _own_sweeps(), _printing_no_credentials():
             hydra.main("pkg://configs", "config", version_base="1.3")(collect)()
         for config, point in collected:
@@ -256,6 +270,22 @@ def _own_sweeps() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _counting_sources_in_files() -> Iterator[None]:
+    """Read each YAML file with the quick parser first, and refuse one with too many sources."""
+    load = OmegaConf.load
+
+    def count_and_load(file: IO[str]) -> object:
+        match yaml.load(file, yaml.CSafeLoader):
+            case {"mix": dict(sources)} | {"data": {"mix": dict(sources)}}:
+                check_source_count(sources)
+        file.seek(0)
+        return load(file)
+
+    with mock.patch.object(OmegaConf, "load", count_and_load):
+        yield
+
+
+@contextlib.contextmanager
 def _printing_no_credentials() -> Iterator[None]:
     printed = io.StringIO()
     try:
@@ -268,12 +298,12 @@ def _printing_no_credentials() -> Iterator[None]:
 def _for_hydra(argument: str, is_sweep: bool) -> str:
     """Rewrite one argument so that Hydra reads it as the user meant it."""
     key, _, value = argument.partition("=")
-    if argument == "~data.phases":
-        return "data.phases=[]"  # Hydra cannot delete a key of the schema
+    if argument in ("~data.phases", "~stages"):
+        return f"{argument[1:]}=[]"  # Hydra cannot delete a key of the schema
     if key == "data.mix":
         return f"++{argument}"
-    if key.startswith("model."):
-        return f"++{argument}"  # the architecture may have this key although its YAML does not
+    if key.lstrip("+").startswith("model."):
+        return f"++{argument.lstrip('+')}"  # its YAML may or may not have this key
     if source := keys.source_of(key.lstrip("+")):
         check_source_name(source)  # Hydra would only say that it cannot read the override
         key = f"++{key.lstrip('+')}"  # the source may be new, or may come from a preset or the run
@@ -328,57 +358,3 @@ def _refuse_hydras_folder(point: Composed) -> None:
                     f"{key} does not say where a run is kept, so this would train in {run_dir}. "
                     f"Set run.dir={folder} in its place"
                 )
-
-
-@contextlib.contextmanager
-def _explaining_errors() -> Iterator[None]:
-    try:
-        yield
-    except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read the YAML: {' '.join(str(error).split())}") from error
-    except (HydraException, OmegaConfBaseException) as error:
-        raise InputError(_explain(error)) from error
-
-
-def _explain(error: Exception) -> str:
-    """Turn an error from Hydra or OmegaConf into one line that names the key."""
-    first_line = str(error).partition("\n")[0]
-    if isinstance(error, OverrideParseException):
-        typed = error.override.lstrip("+")
-        return f"cannot read {typed!r}: write key=value, or \"key='value'\" for symbols"
-    if isinstance(error, MissingConfigException) and error.options:
-        options = [name for name in error.options if name not in (_BASE, _EMPTY)]
-        return f"there is no {error.missing_cfg_file}; choose from {', '.join(options)}"
-    if first_line.startswith("Ambiguous value"):
-        return f"{first_line}. To sweep over the values, use `ftgpt train --multirun`"
-
-    behind = error.__cause__ or error.__context__
-    cause = behind if isinstance(behind, OmegaConfBaseException) else error
-    if isinstance(error, OmegaConfBaseException) and not error.__cause__:
-        cause = error
-    detail = str(cause).partition("\n")[0]
-    key = getattr(cause, "full_key", None)
-    preset = re.match(r"In '(.*?)': ", first_line)
-    where = f"in {preset[1]}: " if preset else ""
-    override = re.search(r"override '?([^'=]+)", first_line)
-    if re.match(r"Key '.*' (is )?not in", detail):
-        if preset and key == preset[1].partition("/")[0]:  # Hydra has put the file under its group
-            return f"{where}the very first line must be `# @package _global_`"
-        if preset and detail.startswith(f"Key '{key}'") and "." in str(key):
-            return f"{where}write {key} as nested keys, with each name on a line of its own"
-        if override and not override[1].startswith("inject"):
-            key = override[1]
-        return where + _unknown_key(str(key))
-    if override and cause is not error:
-        key = override[1]
-    if key:
-        return f"{where}{key}: {detail}"
-    return where + detail if preset and cause is not error else first_line
-
-
-def _unknown_key(key: str) -> str:
-    known: set[str] = set()
-    for model_config in architectures().values():
-        known.update(keys.flatten(asdict(Config(model=model_config()))))
-    close = difflib.get_close_matches(key, known - {key}, n=1)
-    return f"unknown key {key}; did you mean {close[0]}?" if close else f"unknown key {key}"

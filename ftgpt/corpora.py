@@ -16,6 +16,7 @@ from data.reading import Reading
 from data.tokenizer import NoTokenizer, give_the_same_ids, stored_tokenizer
 from ft import InputError, RunDir
 from ft.base.remote import UnreachableError
+from ft.records.stages import planned_changes
 from ftgpt import resolve, resume_checks
 from ftgpt.source_records import SourceRecord
 from ftgpt.stored_run import StoredRun
@@ -23,13 +24,19 @@ from ftgpt.stored_run import StoredRun
 Data = Corpus | Mixture
 
 
-def prepare(config: DataConfig) -> Data:
+def prepare(config: Config) -> Data:
     """Prepare the data of a config that belongs to no run."""
-    return data.prepare_mixture(config) if config.source == "mix" else data.prepare(config)
+    if config.data.source == "mix":
+        return data.prepare_mixture(config.data, block_size=config.model.block_size)
+    return data.prepare(config.data, block_size=config.model.block_size)
 
 
 def open_for_run(
-    config: DataConfig, run: RunDir, begun: StoredRun | None, last_used: DataConfig | None = None
+    config: DataConfig,
+    run: RunDir,
+    begun: StoredRun | None,
+    last_used: DataConfig | None = None,
+    block_size: int | None = None,
 ) -> Data:
     """Prepare a run's data. Call `check` next.
 
@@ -39,31 +46,53 @@ def open_for_run(
         begun: The run, if it has begun. It then keeps its tokenizer, and how its files were read.
         last_used: The settings of the run's last launch. If a corpus still has those settings, its
             prepared folder is tried first, so its text may be gone.
+        block_size: The model's context, which conversations are packed to fit.
     """
     own_copy = _own_tokenizer(config, begun, last_used) if begun else None
+    if begun and run.chat_template_file.exists():
+        config = _with_own_template(config, begun)
+        last_used = last_used and _with_own_template(last_used, begun)
     if config.source == "mix":
-        mixture = _open_mixture(config, run, begun.sources if begun else {}, last_used, own_copy)
+        records = begun.sources if begun else {}
+        mixture = _open_mixture(config, run, records, last_used, own_copy, block_size)
         if not begun:
             return mixture
         # Without a tokenizer, the vocabulary would follow the sources' largest id.
         return dataclasses.replace(mixture, vocab_size=begun.environment["data"]["vocab_size"])
     if not begun:
-        return data.prepare(config, [run.path])
+        return data.prepare(config, [run.path], block_size=block_size)
     first = begun.environment["data"]
     if config == last_used:
         with contextlib.suppress(CorpusError):
             return _open_prepared(first["folder"], first["fingerprint"], config, run)
     reading = Reading.from_record(first.get("reading"))
-    return data.prepare(config, [run.path], reading=reading, tokenizer_json=own_copy)
+    return data.prepare(
+        config, [run.path], reading=reading, tokenizer_json=own_copy, block_size=block_size
+    )
 
 
 def open_for_reading(run: StoredRun, overrides: Sequence[str] = ()) -> tuple[Config, Data]:
     """Return a run's config and checked data. The overrides may say where the data is now."""
     request = resolve.for_reading(run, overrides)
     resume_checks.check(request.config, run)
-    corpus = open_for_run(request.config.data, run.folder, run, request.last_data)
-    check(request.config, corpus, run)
-    return request.config, corpus
+    config = request.config
+    corpus = open_for_run(config.data, run.folder, run, request.last_data, config.model.block_size)
+    check(config, corpus, run)
+    return config, corpus
+
+
+def _with_own_template(config: DataConfig, run: StoredRun) -> DataConfig:
+    """Use the run's copy of its chat template. The original may have changed or gone."""
+    if config.chat_template not in (
+        None,
+        run.first.data.chat_template,
+        run.latest.data.chat_template,
+    ):
+        raise InputError(
+            f"{run.path} keeps the chat template that it has, so data.chat_template cannot become "
+            f"{config.chat_template}. Leave that out, or start a new run with run.init_from"
+        )
+    return dataclasses.replace(config, chat_template=str(run.folder.chat_template_file))
 
 
 def _own_tokenizer(config: DataConfig, run: StoredRun, last_used: DataConfig | None) -> str | None:
@@ -88,6 +117,7 @@ def _open_mixture(
     records: Mapping[str, SourceRecord],
     last_used: DataConfig | None,
     own_copy: str | None,
+    block_size: int | None,
 ) -> Mixture:
     corpora = {}
     for name in config.mix:
@@ -96,14 +126,14 @@ def _open_mixture(
                 corpora[name] = _open_recorded_source(records[name], config, run)
         if name not in corpora:
             reading = records[name].reading if name in records else None
-            corpora[name] = prepare_source(config, name, [run.path], reading, own_copy)
+            corpora[name] = prepare_source(config, name, [run.path], reading, own_copy, block_size)
     mixture = mixture_of(corpora, config)
 
     # A dropped source is needed only if earlier steps are made again, so it may be missing.
     for name in sorted(records.keys() - config.mix.keys()):
         as_before = dataclasses.replace(config, mix={name: records[name].settings})
         with contextlib.suppress(CorpusError, UnreachableError):
-            corpus = _open_dropped_source(name, records[name], as_before, run, own_copy)
+            corpus = _open_dropped_source(name, records[name], as_before, run, own_copy, block_size)
             mixture = mixture.with_dropped_source(name, corpus, as_before.of_source(name))
     return mixture
 
@@ -118,11 +148,16 @@ def _open_recorded_source(record: SourceRecord, config: DataConfig, run: RunDir)
 
 
 def _open_dropped_source(
-    name: str, record: SourceRecord, config: DataConfig, run: RunDir, own_copy: str | None
+    name: str,
+    record: SourceRecord,
+    config: DataConfig,
+    run: RunDir,
+    own_copy: str | None,
+    block_size: int | None,
 ) -> Corpus:
     with contextlib.suppress(CorpusError):
         return _open_recorded_source(record, config, run)
-    corpus = prepare_source(config, name, [run.path], record.reading, own_copy)
+    corpus = prepare_source(config, name, [run.path], record.reading, own_copy, block_size)
     if corpus.fingerprint != record.fingerprint:
         raise CorpusError(f"the source {name} has changed")
     return corpus
@@ -164,6 +199,8 @@ def check(config: Config, corpus: Data, run: StoredRun | None) -> None:
         )
     if config.model.document_mask:
         _check_document_mask(config, run, corpus)
+    if corpus.is_packed:
+        config.model.check_packing()
     if not run:
         return
     if isinstance(corpus, Mixture):
@@ -262,6 +299,7 @@ def _sources_with_weight(run: StoredRun) -> set[str]:
     """Return the sources that the run has ever given a weight. Any other may still be replaced."""
     first = keys.values(run.first, keys.Kind.DECISION)
     changes = [row["settings"] for row in run.history.decisions if "settings" in row]
+    changes += [row["settings"] for row in planned_changes(run.history, first)]
     names = set()
     for settings in first, *changes:
         for weights in keys.weights_in(settings), *(p["weights"] for p in _phases_in(settings)):

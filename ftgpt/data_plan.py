@@ -29,9 +29,8 @@ def apply(
         for step in steps[len(begun) :]:
             expected.set_weights(taken_before(step), cfg.data.weights_at(step))
 
-    # While a recorded change of settings is still to come, `cfg` does not show the whole run.
-    has_last_settings = session.decision_log.unchanged_until(session.step + 1) is None
-    if has_last_settings and session.group.rank == 0:
+    # While a change of settings is still to come, `cfg` does not show the whole run.
+    if session.has_last_settings and session.group.rank == 0:
         epochs = expected.epochs(max(taken_before(cfg.train.steps + 1), stream.taken))
         session.run.log_event("data", epochs=epochs, tail=_held_out_tail(stream, cfg))
 

@@ -33,9 +33,11 @@ from ftgpt import composing
 from ftgpt.composing import Composed
 from ftgpt.corpora import Data
 from ftgpt.stored_run import StoredRun, first_config
+from gpt.base import merged
 
 HUB_PREFIX = "hf:"
 _NO_CHAT_SETTINGS = (None, None)
+_FREE_KEYS = ("block_size", "dropout", "document_mask", "mask_shows_bos", "config")
 
 
 def adopt(point: Composed, begun: StoredRun | None) -> list[str]:
@@ -56,26 +58,42 @@ def adopt(point: Composed, begun: StoredRun | None) -> list[str]:
     data_values = values["data"]
     has_own_tokenizer = data_values["source"] == "tokens" and data.Corpus.is_at(data_values["path"])
     needs_tokenizer = not has_own_tokenizer and "tokenizer" not in point.chosen("data")
+    inherited: dict[str, Any] = {}  # the keys of `data`, besides the tokenizer
     if begun:
+        inherited = {key: getattr(begun.first.data, key) for key in ("order", "chat_template")}
         model, tokenizer = _recorded_model_and_tokenizer(source, begun)
     elif is_published:
         published = gpt.Pretrained(source.removeprefix(HUB_PREFIX))
-        model, tokenizer = asdict(published.config()), published.tokenizer()
+        model = asdict(published.config(values["model"]["arch"]))
+        tokenizer = published.tokenizer()
     elif parent := _parent_of(source):
         model = asdict(first_config(parent).model) | {"mask_shows_bos": True}
         tokenizer = _tokenizer_of(parent)
+        # In the parent's order, the same data would begin with the batches that it has just seen.
+        inherited = {"order": first_config(parent).data.order + 1}
+        if parent.chat_template_file.exists() and _has_chats(data_values):
+            inherited["chat_template"] = str(parent.chat_template_file.resolve())
     else:
         _require_own_model_and_tokenizer(source, point, needs_tokenizer)
+        data_values["order"] = point.chosen("data").get("order", 1)
         return []
 
     before = keys.flatten(values)
+    data_values |= {
+        key: value for key, value in inherited.items() if key not in point.chosen("data")
+    }
     named = composing.named_keys(point.overrides)
     chosen = point.chosen("model")
     if ("model" in named or "arch" in chosen) and values["model"]["arch"] != model["arch"]:
         raise ft.InputError(
             f"run.init_from={source} has model.arch={model['arch']}. Leave out the other `model`"
         )
-    values["model"] = model | {key: values["model"][key] for key in chosen}
+    values["model"] = merged(model, chosen)
+    stretches = (
+        chosen.get("rope_type") in ("yarn", "llama3") and model.get("rope_type") == "default"
+    )
+    if stretches and "rope_original_block_size" not in chosen:
+        values["model"]["rope_original_block_size"] = model["block_size"]
     # `char` would collect another alphabet, whose ids mean other characters to the weights.
     is_parents_alphabet = data_values["tokenizer"] == "char" and _is_char_tokenizer(tokenizer)
     if needs_tokenizer or is_parents_alphabet:
@@ -86,19 +104,35 @@ def adopt(point: Composed, begun: StoredRun | None) -> list[str]:
                 "model was trained with: a Hub name, a folder, a tokenizer.json, or byte"
             )
     after = keys.flatten(values)
+    after.pop("model.published", None)  # it is a whole file
     taken = [f"{key}={show(value)}" for key, value in after.items() if before.get(key) != value]
     return [f"from {source}: {' '.join(taken)}"] if taken and not begun else []
 
 
+def _sources(data_values: dict[str, Any]) -> list[dict[str, Any]]:
+    is_mixture = data_values["source"] == "mix"
+    sources = data_values["mix"].values() if is_mixture else [data_values]
+    return [source for source in sources if isinstance(source, dict)]  # others are refused later
+
+
 def _has_text(data_values: dict[str, Any]) -> bool:
     """Return whether some of the data has yet to be tokenized."""
-    is_mixture = data_values["source"] == "mix"
-    sources = list(data_values["mix"].values()) if is_mixture else [data_values]
     return any(
         source.get("source") != "tokens" and not data.Corpus.is_at(source.get("path"))
-        for source in sources
-        if isinstance(source, dict)  # anything else is refused later
+        for source in _sources(data_values)
     )
+
+
+def _has_chats(data_values: dict[str, Any]) -> bool:
+    return any(source.get("source") == "chat" for source in _sources(data_values))
+
+
+def parents_template(source: str | None) -> str | None:
+    """Return the chat template of the run that `run.init_from` names, if it has one."""
+    parent = _parent_of(source) if source and not source.startswith(HUB_PREFIX) else None
+    if parent and parent.chat_template_file.exists():
+        return parent.chat_template_file.read_text(encoding="utf-8")
+    return None
 
 
 def _parent_of(source: str) -> ft.RunDir | None:
@@ -199,6 +233,9 @@ def _pin_checkpoint(source: str, config: Config, run: ft.RunDir, corpus: Data) -
     except ft.InputError as error:
         raise ft.InputError(f"run.init_from: {error}") from error
     parent = _parent_of(source)
+    name = first_config(parent).optim.name if parent else config.optim.name
+    if config.run.keep_optimizer and name != config.optim.name:
+        raise ft.InputError(f"run.keep_optimizer needs optim.name={name}, as {source} has")
     if parent and parent.path == Path(source).expanduser() and parent.saved_step() > weights.step:
         reached = parent.saved_step()
         run.warn(f"{source} got to step {reached}, but has stored only step {weights.step}")
@@ -208,17 +245,17 @@ def _pin_checkpoint(source: str, config: Config, run: ft.RunDir, corpus: Data) -
     return weights
 
 
-def load(model: gpt.Model, pinned: dict[str, Any], group: Group) -> None:
-    """Fill the sharded model with the weights that `pin` chose. Every rank must call this."""
+def load(model: gpt.Model, pinned: dict[str, Any], group: Group, optimizer: Any = None) -> None:
+    """Fill the sharded model, and any optimizer, from what `pin` chose. Every rank calls this."""
     is_checkpoint = "root" in pinned
     try:
         if is_checkpoint:
-            ft.Weights(**pinned).load_sharded(model, group)
+            ft.Weights(**pinned).load_sharded(model, group, optimizer)
         else:
             # `pin` has checked the files. A run that an older version began must get the weights
             # that it had, even from files that a new run would refuse.
             fill = gpt.Pretrained(**pinned).initialiser(model, check=False)
-            sharding.initialise(model.named_parameters(), fill, seed=0)
+            sharding.initialise(model.saved_tensors(), fill, seed=0)
     except ft.Fatal as error:
         raise error_with(error.status, f"run.init_from: {error}") from error
 
@@ -227,11 +264,10 @@ def _check_shape(ours: gpt.ModelConfig, published: gpt.Pretrained, vocab_size: i
     """Refuse a model config that the published weights do not fit, and say what it needs."""
     given = asdict(ours)
     given["vocab_size"] = ours.vocab_size or vocab_size
-    needed = asdict(published.config())
-    for key in "dropout", "document_mask", "mask_shows_bos":  # any value fits the weights
-        needed[key] = given[key]
-    # A shorter context fits too. It only leaves some positions unused.
-    needed["block_size"] = min(ours.block_size, needed["block_size"])
+    needed = asdict(published.config(ours.arch))
+    for key in needed:  # the weights' shapes are checked apart, and may allow any value of these
+        if key in _FREE_KEYS or key.startswith("rope_"):
+            needed[key] = given.get(key)
     fixes = [
         f"model.{key}={'null' if value is None else value}"
         for key, value in needed.items()

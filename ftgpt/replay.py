@@ -185,15 +185,14 @@ class ReplaySession(ft.Session):
 def _caveats(stored: StoredRun, original: Original, nproc: int) -> Iterator[str]:
     """Yield each reason why this replay may differ from a run that was sound."""
     run = stored.folder
-    stack_now = provenance.describe(provenance.device_type(run))["stack"]
+    libraries = stored.first.model.libraries
+    stack_now = provenance.describe(provenance.device_type(run), libraries)["stack"]
     if any(row["stack"] != stack_now for row in (run.environment(), *run.events("stack_changed"))):
         yield "the run had other software or another processor"
     if train.CODE.changes(run) or run.events("code_changed"):
         yield "the run had other code"
-    changes = [row.get("settings", {}) for row in stored.history.decisions]
-    reductions = [settings.get("parallel.reduce") for settings in (stored.decided(0), *changes)]
     other_sizes = {row["world_size"] for row in original.steps.values()} - {nproc}
-    if other_sizes and "native" in reductions:
+    if other_sizes and stored.has_had_native_sum():
         yield f"the run had parallel.reduce=native on {max(other_sizes)} ranks (see --nproc)"
 
 
@@ -204,6 +203,7 @@ def _for_replay(cfg: Config, scratch: ft.RunDir) -> Config:
         run=dataclasses.replace(cfg.run, dir=str(scratch.path)),
         train=dataclasses.replace(cfg.train, profile=None),
         eval=dataclasses.replace(cfg.eval, every=0, sample_tokens=0),
+        parallel=dataclasses.replace(cfg.parallel, replicas=1),
         launch=ft.LaunchConfig(max_restarts=0),
         watchdog=ft.WatchdogConfig(timeout=cfg.watchdog.first_timeout),
         checkpoint=ft.CheckpointConfig(every=0, memory_every=0, start_over=True),

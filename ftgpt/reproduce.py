@@ -21,8 +21,9 @@ _OWN_LAUNCH = [
 
 def run(original: ft.RunDir, copy: ft.RunDir, overrides: Sequence[str]) -> ft.Exit:
     """Make the copy, or go on with it. The status is 1 if it does not end as the original did."""
-    overrides = [*_OWN_LAUNCH, *overrides]
     stored = StoredRun.read(original)
+    layout = [] if stored.has_had_native_sum() else ["parallel.replicas=1"]
+    overrides = [*_OWN_LAUNCH, *layout, *overrides]
     request = resolve.for_resume(stored, overrides)
     if resolve.changes_the_bits(overrides):
         raise ft.InputError(

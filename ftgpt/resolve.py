@@ -16,10 +16,9 @@ from configs.schema import Config, defaults_for
 from data import DataConfig
 from ft import InputError
 from ft.records.history import Settings
-from ftgpt import composing
+from ftgpt import composing, stages
 from ftgpt.composing import Composed
 from ftgpt.stored_run import NOT_INHERITED, StoredRun
-from ftgpt.validate import validate
 
 # These say where one launch runs, and where it finds its data. `ftgpt train` does not keep them.
 _OF_ONE_COMMAND = (
@@ -71,7 +70,7 @@ def for_train(point: Composed, begun: StoredRun | None) -> Request:
         notes = _notes_on(kept, begun)
         if begun.named is None:
             named |= kept.keys()  # an earlier command must have named them
-    validate(config)
+    stages.check(config, begun, begun.saved_step if begun else 0)
     return Request(config, named, notes)
 
 
@@ -117,7 +116,7 @@ def _with_overrides(run: StoredRun, overrides: Sequence[str], step: float) -> Re
     config = run.config(step, sources={keys.source_of(key) for key in named})
     if overrides:
         config = composing.compose_onto(config, overrides)
-        validate(config)
+        stages.check(config, run, int(min(step, run.saved_step)))
     return Request(config, named, last_data=run.config().data)
 
 

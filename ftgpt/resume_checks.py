@@ -11,6 +11,8 @@ from ft import InputError
 from ft.base.cursor import Cursor
 from ft.checkpoint.format.manifest import Manifest, SnapshotManifest
 from ft.records.history import History, Settings
+from ft.records.stages import planned_changes
+from ftgpt import stages
 from ftgpt.composing import as_override
 from ftgpt.stored_run import StoredRun
 
@@ -26,7 +28,12 @@ def check_fixed_keys(config: Config, run: StoredRun) -> None:
     # A source may be new, so `corpora.check` compares the sources' keys.
     fixed = keys.values(config, Kind.FIXED)
     now = {key: value for key, value in fixed.items() if not keys.source_of(key)}
-    if changes := keys.changes(keys.values(run.first, Kind.FIXED), now):
+    before = keys.values(run.first, Kind.FIXED)
+    for key in before.keys() ^ now.keys():  # only the keys under model.config can come and go
+        if key.startswith("model.config."):
+            before.setdefault(key, "not set")
+            now.setdefault(key, "not set")
+    if changes := keys.changes(before, now):
         raise InputError(f"{run.path} cannot resume: {changes}. Put that back, or set run.dir")
 
 
@@ -78,9 +85,18 @@ def has_no_step_left(config: Config, run: StoredRun) -> bool:
     step = run.progress.finished_step
     if step is None:
         return False
-    done = run.decided()["train.steps"]
-    check_length(config, run.path, keys.values(run.first, Kind.DECISION), run.history, step, done)
-    return config.train.steps <= done
+    first = keys.values(run.first, Kind.DECISION)
+    done = run.history.settings(first, step, planned_changes(run.history, first))["train.steps"]
+    check_length(config, run.path, first, run.history, step, done)
+    return _steps_asked(config, first, run.history, step) <= done
+
+
+def _steps_asked(config: Config, first: Settings, history: History, step: int) -> int:
+    """Return the launch's `train.steps`, or the value that a stage has given it since."""
+    if not planned_changes(history, first):
+        return config.train.steps
+    next_step = history.first_open_step(step)
+    return stages.settings_from(next_step, config, first, history)["train.steps"]
 
 
 def steps_done(config: Config, history: History, saved: Manifest | SnapshotManifest) -> int:
@@ -112,13 +128,12 @@ def check_length(
     reached = done
     if config.elastic.batch == "fixed":  # a later change shows that the run has been there
         reached = max(done, history.first_open_step(step) - 1)
-    if config.train.steps < reached:
-        raise InputError(
-            f"train.steps={config.train.steps}, but {path} is at step {reached}. Raise train.steps"
-        )
-    if config.train.steps > done:
+    steps = _steps_asked(config, first, history, step)
+    if steps < reached:
+        raise InputError(f"train.steps={steps}, but {path} is at step {reached}. Raise train.steps")
+    if steps > done:
         return
-    in_force = history.settings(first, step) | {"train.steps": done}
+    in_force = history.settings(first, step) | {"train.steps": config.train.steps}
     if changes := keys.changes(in_force, keys.values(config, Kind.DECISION)):
         raise InputError(
             f"{path} has made all its {done} steps, so this cannot take effect: "

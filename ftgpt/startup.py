@@ -18,11 +18,12 @@ from ft.checkpoint.tiers.storage import Storage
 from ft.entry import entry
 from ft.entry.run_spec import RunSpec
 from ft.launcher.local import fork_server
-from ft.records.history import Settings, Wish
-from ft.session.options import GROUPS
+from ft.records.history import Decision, History, Settings, Wish
+from ft.records.stages import planned_changes, settings_of
+from ft.session.options import GROUPS, replicas_as_decision
 from ft.session.provenance import Code
 from ft.session.rank import Rank
-from ftgpt import corpora, init_from, resume_checks, source_records
+from ftgpt import corpora, init_from, resume_checks, source_records, stages
 from ftgpt.resolve import Request
 from ftgpt.stored_run import StoredRun
 
@@ -32,6 +33,7 @@ Train = Callable[[ft.Session, Config, corpora.Data], ft.Exit]
 def start(request: Request, train: Train) -> ft.Exit:
     """Run `train(session, cfg, corpus)` on this node's ranks, until the run ends or stops."""
     fork_server.preload([train.__module__])
+    fork_server.replace_to_import(request.config.model.modules())
     return entry.start(GptRunSpec(request, train))
 
 
@@ -51,6 +53,8 @@ class GptRunSpec(RunSpec):
             profile=cfg.train.profile,
             inject=cfg.inject,
             elastic=cfg.elastic,
+            stop_at=cfg.train.stop_at,
+            libraries=cfg.model.libraries,
             **{name: getattr(cfg, name) for name in GROUPS},
         )
         self.cfg = cfg
@@ -64,7 +68,12 @@ class GptRunSpec(RunSpec):
     def decision_settings(self, config: dict[str, Any]) -> Settings:
         # A source that a launch does not have, because it came later or was dropped, has weight 0.
         absent = {f"data.mix.{name}.weight": 0.0 for name in sorted(self._source_names)}
-        return absent | keys.stored_values(config, keys.Kind.DECISION)
+        return (
+            absent | keys.stored_values(config, keys.Kind.DECISION) | replicas_as_decision(config)
+        )
+
+    def planned_changes(self, history: History, first: Settings) -> list[Decision]:
+        return planned_changes(history, first)
 
     def common_settings(self) -> Settings:
         # Nodes may have the data at other paths. The tokens' fingerprints are compared instead.
@@ -90,26 +99,31 @@ class GptRunSpec(RunSpec):
         self._source_names |= self._begun.sources.keys()
 
     def prepare(self, run: ft.RunDir) -> None:
-        self.corpus = corpora.open_for_run(self.cfg.data, run, self._begun, self._request.last_data)
+        self.corpus = corpora.open_for_run(
+            self.cfg.data, run, self._begun, self._request.last_data, self.cfg.model.block_size
+        )
 
     def check_inputs(self, run: ft.RunDir, is_joining: bool) -> None:
         if self.launch.node_range()[1] > 1:  # other nodes may have trained while this one prepared
             self._begun = StoredRun.read(run) if is_joining else StoredRun.if_begun(run)
         corpora.check(self.cfg, self.corpus, self._begun)
+        if self._begun and self.corpus.is_packed and self.cfg.data.mix.keys() - self._begun.sources:
+            self._try_the_model()  # these may be the run's first conversations
 
     def is_finished(self, run: ft.RunDir) -> bool:
         if not (self._begun and resume_checks.has_no_step_left(self.cfg, self._begun)):
             return False
         storage = Storage.of(self.checkpoint, run)
-        for stored in storage.survey(run, self._begun.history):
-            if stored.step == self._begun.progress.finished_step:
-                # If it is damaged, the run goes on and makes it again.
-                return stored.manifest is not None and not storage.problem(stored.manifest)
+        last_step = self._begun.progress.finished_step or 0
+        for stored in storage.survey(run, self._begun.history, [last_step]):
+            # If it is damaged, the run goes on and makes it again.
+            return stored.manifest is not None and not storage.problem(stored.manifest)
         return True  # the user has moved the last checkpoint away
 
     def record_first_launch(self, run: ft.RunDir, environment: dict[str, Any]) -> None:
         """Write the config, the corpus's identity and the tokenizer into a new run folder."""
-        steps = self.cfg.train.steps
+        planned = [settings_of(stage).get("train.steps", 0) for stage in self.cfg.stages]
+        steps = max([self.cfg.train.steps, *planned])
         for fault in self.inject:
             if fault.step > steps:
                 raise ft.InputError(
@@ -117,17 +131,30 @@ class GptRunSpec(RunSpec):
                 )
         if self.profile and self.profile[0] > steps:
             raise ft.InputError(f"train.profile={self.profile} is beyond train.steps={steps}")
-        if run.tokenizer_file.exists() and not run.environment_file.exists():
-            raise ft.InputError(f"run.dir={run.path} holds a tokenizer.json that is not a run's")
+        for file in run.tokenizer_file, run.chat_template_file:
+            if file.exists() and not run.environment_file.exists():
+                raise ft.InputError(f"run.dir={run.path} holds a {file.name} that is not a run's")
 
+        model_warnings = self._try_the_model()
         inputs: dict[str, Any] = {}
         if self.cfg.run.init_from:
             inputs["init_from"] = init_from.pin(self.cfg, run, self.corpus)
         inputs["data"] = corpora.identity(self.corpus)
         run.create(asdict(self.cfg), environment | inputs)
         durable.write(run.tokenizer_file, self.corpus.tokenizer().to_json().encode())
+        for warning in model_warnings:
+            run.warn(warning)
+
+    def _try_the_model(self) -> list[str]:
+        masks = self.cfg.model.document_mask or self.corpus.is_packed
+        model = dataclasses.replace(self.cfg.model, document_mask=masks)
+        # To ask the GPU whether it has bf16 would cost the launcher a context on it.
+        may_be_bf16 = self.parallel.precision == "auto" and self.device_type == "cuda"
+        is_bf16 = may_be_bf16 or self.parallel.precision == "bf16"
+        return model.check(self.corpus.vocab_size, torch.bfloat16 if is_bf16 else torch.float32)
 
     def record_launch(self, run: ft.RunDir) -> None:
+        self._record_chat_template(run)
         if isinstance(self.corpus, data.Mixture):
             earlier = self._begun.sources if self._begun else {}
             source_records.write(run, earlier, self.corpus, self.cfg.data)
@@ -137,12 +164,23 @@ class GptRunSpec(RunSpec):
         named = None if is_unknown else sorted(self._request.named.union(named_before or ()))
         run.record_last_launch(self.config(), Path.cwd(), named)
 
+    def _record_chat_template(self, run: ft.RunDir) -> None:
+        """The run keeps a copy, for its exports. A launch that made no step may have left one."""
+        template = self.corpus.chat_template()
+        if not self._begun:
+            run.chat_template_file.unlink(missing_ok=True)
+            template = template or init_from.parents_template(self.cfg.run.init_from)
+        if template and not run.chat_template_file.exists():
+            durable.write(run.chat_template_file, template.encode())
+
     def warnings(self, run: ft.RunDir, world_size: int) -> Iterator[str]:
         for phase in self.cfg.data.phases:
             if phase.step > self.cfg.train.steps:
                 yield f"data.phases has step {phase.step}, but train.steps={self.cfg.train.steps}"
         if self._begun:
             yield from resume_checks.warnings(self.cfg, self._begun)
+        if self._begun and self._request.is_resume:
+            yield from stages.warnings(self.cfg, self._request.named, self._begun)
         yield from corpora.warnings(self.corpus)
         count = self.cfg.train.global_batch // self.cfg.train.micro_batch
         if count < world_size and self.cfg.elastic.batch == "fixed":
@@ -156,6 +194,8 @@ class GptRunSpec(RunSpec):
         if not self._request.is_resume:
             return wish
         named = [key for key in wish.settings if self._request.names(key)]
+        if "parallel.reduce" in named:
+            named += replicas_as_decision(self.config())
         return dataclasses.replace(wish, named=named)
 
     def open_session(self, rank: Rank) -> ft.Session:

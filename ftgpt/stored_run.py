@@ -23,7 +23,8 @@ from ftgpt import composing, source_records
 from ftgpt.source_records import SourceRecord
 
 # These belong to one node or to one launch, so a later launch does not inherit them.
-NOT_INHERITED = ("launch.node", "launch.addr", "inject", "train.profile", "checkpoint.start_over")
+NOT_INHERITED: tuple[str, ...] = ("launch.node", "launch.addr", "inject", "checkpoint.start_over")
+NOT_INHERITED += ("train.profile", "train.stop_at", "launch.on_event", "launch.health_check")
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,11 @@ class StoredRun:
         """Return the settings that change the bits, as they hold at `step`."""
         return self.history.settings(keys.values(self.first, Kind.DECISION), step)
 
+    def has_had_native_sum(self) -> bool:
+        """Whether the bits of some step depend on the ranks and the replicas."""
+        changes = [row.get("settings", {}) for row in self.history.decisions]
+        return any(each.get("parallel.reduce") == "native" for each in (self.decided(0), *changes))
+
     def config(self, step: float = math.inf, sources: Collection[str | None] = ()) -> Config:
         """Return the config that the run has for `step`.
 
@@ -107,6 +113,8 @@ class StoredRun:
             sources: Dropped sources that are to stay in the config.
         """
         config = keys.replace(self.latest, self.decided(step))
+        if config.parallel.reduce == "ordered":  # the replicas are then no decision
+            config.parallel.replicas = self.latest.parallel.replicas
         # A source that the last launch left out is listed only while it has a weight.
         listed = {*sources, *self.last_sources}
         listed.update(name for phase in config.data.phases for name in phase.weights)
@@ -174,6 +182,8 @@ def _resolve_paths(config: Config, base: Path) -> None:
             corpus.path = resolved_if_a_file(corpus.path) if is_hub else resolved(corpus.path)
     if config.data.tokenizer and config.data.tokenizer not in ("byte", "char"):
         config.data.tokenizer = resolved_if_a_file(config.data.tokenizer)
+    if config.data.chat_template not in (None, "simple"):
+        config.data.chat_template = resolved_if_a_file(str(config.data.chat_template))
     config.data.cache_dir = resolved(config.data.cache_dir)
     config.checkpoint.memory_dir = resolved(config.checkpoint.memory_dir)
     if config.checkpoint.dir:

@@ -1,36 +1,68 @@
-"""Loads a run's model into one process on the CPU, to sample from it, evaluate it or export it."""
+"""Loads a run's model into one process, to sample from it, evaluate it or export it."""
 
 import argparse
 import contextlib
+import functools
+import itertools
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 import data
 import ft
 import gpt
+from data.chat.template import ChatTemplate, own_template
+from data.hub_tokenizer import HubConfigs
 from data.tokenizer import ByteTokenizer, stored_tokenizer
 from ft.checkpoint.format.manifest import Manifest
-from ft.parallel import sharding
+from ft.parallel import device, sharding
+from ft.records import scores
 from ftgpt import corpora
+from ftgpt.audit_note import print_audit_note
 from ftgpt.stored_run import StoredRun, first_config
+from gpt.base import merged
 
-Batches = list[tuple[Tensor, Tensor]]  # inputs and targets
+Step = int | list[int] | None  # of a checkpoint, or of several to average, or by default the last
 
 
 def parser(description: str) -> argparse.ArgumentParser:
-    """Return a parser with the two arguments that choose a `TrainedModel`."""
+    """Return a parser with the arguments that choose a `TrainedModel`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("run", help="a run's folder, or a checkpoint's folder inside it")
-    parser.add_argument(
-        "--step", type=int, help="the checkpoint's step; by default the newest in storage"
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--step", type=int, help="the checkpoint's step; by default the newest audited one"
+    )
+    which.add_argument(
+        "--average",
+        type=_steps,
+        dest="step",
+        metavar="STEPS",
+        help="the mean of these steps' weights, such as 30,40,50",
     )
     return parser
+
+
+def _steps(text: str) -> list[int]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(map(str.isdecimal, names)) or len(set(map(int, names))) < len(names):
+        raise argparse.ArgumentTypeError("give different steps, with commas between them")
+    return sorted(map(int, names))
+
+
+@contextlib.contextmanager
+def on_any_device(folder: str, step: Step) -> Iterator["TrainedModel"]:
+    """Load a model onto a GPU if there is one, and say what to do if it does not fit there."""
+    try:
+        yield TrainedModel(folder, step, "auto")
+    except torch.OutOfMemoryError as error:
+        raise ft.InputError(
+            "the GPU has too little free memory. To use the CPU, set CUDA_VISIBLE_DEVICES=''"
+        ) from error
 
 
 class TrainedModel:
@@ -38,10 +70,16 @@ class TrainedModel:
 
     Args:
         folder: A run's folder, or a checkpoint's folder inside it.
-        step: The checkpoint's step. By default it is that folder's, or the newest in storage.
+        step: The checkpoint's step. By default it is that folder's, or the newest audited one.
+            With several, the model has the mean of their weights.
+        device_type: `cpu`, `cuda`, or `auto` for a GPU if there is one.
+
+    Attributes:
+        steps: Those of its checkpoints.
+        decisions: Those that the last of them was made under.
     """
 
-    def __init__(self, folder: str, step: int | None) -> None:
+    def __init__(self, folder: str, step: Step, device_type: str = "cpu") -> None:
         run = ft.RunDir(folder)
         if (run.path / "manifest.json").exists():  # it is RUN/checkpoints/step-N
             checkpoint = run.path.resolve()
@@ -66,15 +104,28 @@ class TrainedModel:
         self.model.to_empty(device="cpu").eval().requires_grad_(False)
         # A checkpoint has no non-persistent buffers, so they are computed again.
         sharding.initialise(self.model.named_buffers(), self.model.init_tensor, self.cfg.seed)
-        manifest = ft.Weights.use(run, step, self._load)
+        steps: Sequence[int | None] = step if isinstance(step, list) else [step]
+        for count, each in enumerate(steps, start=1):  # a running mean needs no second model
+            load = functools.partial(self._load, share=1 / count)
+            manifest = ft.Weights.use(run, each, load, audited=True)
+        self.device = torch.device(device.resolve(device_type))
+        self.model.to(self.device)
         self.step = manifest.step
+        self.steps = step if isinstance(step, list) else [self.step]
+        self.decisions = manifest.decisions
         self._saved_values = manifest.values
-        if step is None and (reached := run.saved_step()) > self.step:
+        print_audit_note(run, self.step, was_named=step is not None)
+        if step is None and self.step == run.progress().stored_step < (reached := run.saved_step()):
             print(f"warning: step {reached} is only in RAM; using {self.step}", file=sys.stderr)
 
-    def _load(self, weights: ft.Weights) -> Manifest:
+    @property
+    def name(self) -> str:
+        """Such as `step 50`."""
+        return scores.describe_steps(self.steps)
+
+    def _load(self, weights: ft.Weights, share: float) -> Manifest:
         manifest = weights.manifest()
-        weights.load_whole(self.model)
+        weights.load_whole(self.model, share)
         return manifest
 
     def sample(self, prompt: str, tokens: int, temperature: float, seed: int) -> str:
@@ -83,16 +134,42 @@ class TrainedModel:
         begin = list(self.tokenizer.begin_of_text)
         if prompt_ids[: len(begin)] != begin:
             prompt_ids = begin + prompt_ids
+        new_ids = self._generate(prompt_ids, tokens, temperature, seed)
+        return self.tokenizer.decode(prompt_ids + new_ids)
+
+    def reply(self, message: str, tokens: int, temperature: float, seed: int) -> str:
+        """Return the assistant's turn after a user's `message`, or its first `tokens` tokens."""
+        template = self.chat_template()
+        self.model.set_end_of_text(-1)  # in a conversation, that id may end each turn
+        prompt_ids = template.prompt([{"role": "user", "content": message}])
+        new_ids = self._generate(prompt_ids, tokens, temperature, seed)
+        ends = template.end_of_turn, self.tokenizer.end_of_text
+        return self.tokenizer.decode(list(itertools.takewhile(lambda i: i not in ends, new_ids)))
+
+    def chat_template(self) -> ChatTemplate:
+        """Return the template that the run was trained with, or else its tokenizer's."""
+        text = self._trained_template() or own_template(self.tokenizer)
+        if not text:
+            raise ft.InputError(f"{self.run.path} has no chat template; tune it with data=chat")
+        return ChatTemplate(text, self.tokenizer)
+
+    def _trained_template(self) -> str | None:
+        file = self.run.chat_template_file
+        return file.read_text(encoding="utf-8") if file.exists() else None
+
+    def _generate(
+        self, prompt_ids: list[int], tokens: int, temperature: float, seed: int
+    ) -> list[int]:
         ft.seed_all(seed, "sample")
-        new_ids = gpt.generate(
+        return gpt.generate(
             self.model,
-            torch.tensor(prompt_ids or [self.tokenizer.end_of_text]),
+            torch.tensor(prompt_ids or [self.tokenizer.end_of_text], device=self.device),
             tokens,
             block_size=self.cfg.model.block_size,
             vocab_size=self.tokenizer.vocab_size,
             temperature=temperature,
+            use_cache=True,
         )
-        return self.tokenizer.decode(prompt_ids + new_ids)
 
     def validate(self, sequences: int, overrides: Sequence[str]) -> tuple[dict[str, float], int]:
         """Return the run's validation metrics, and the number of tokens that they cover.
@@ -108,10 +185,13 @@ class TrainedModel:
         held_out = stream.validation(sequences, self.cfg.train.micro_batch)
         if not held_out:
             raise data.CorpusError("this run held no tokens out; give --text")
-        losses = [float(self.model(*held_out.batch(number))) for number in range(len(held_out))]
-        return held_out.metrics(losses), held_out.sequences * cfg.model.block_size
+        batches = [held_out.batch(number) for number in range(len(held_out))]
+        losses = [self._loss_of(batch) for batch in batches]
+        return held_out.metrics(losses), sum(map(data.count_targets, batches))
 
-    def text_batches(self, path: str, file_format: str, field: str, sequences: int) -> Batches:
+    def text_batches(
+        self, path: str, file_format: str, field: str, sequences: int
+    ) -> list[data.Batch]:
         """Tokenize other files with the run's tokenizer, and return up to `sequences` sequences."""
         with tempfile.TemporaryDirectory(prefix="ftgpt-eval-") as scratch:
             # Only under its own name does the byte tokenizer accept invalid UTF-8.
@@ -132,10 +212,13 @@ class TrainedModel:
             length = min(self.cfg.model.block_size, corpus.tokens - 1)
             return data.spread(corpus, 0, length, sequences, self.cfg.train.micro_batch)
 
-    def loss(self, batches: Batches) -> float:
+    def loss(self, batches: list[data.Batch]) -> float:
         """Return the mean loss per token."""
-        losses = [float(self.model(inputs, targets)) for inputs, targets in batches]
-        return statistics.fmean(losses, weights=[targets.numel() for _, targets in batches])
+        losses = [self._loss_of(batch) for batch in batches]
+        return statistics.fmean(losses, weights=list(map(data.count_targets, batches)))
+
+    def _loss_of(self, batch: data.Batch) -> float:
+        return float(self.model.loss_of(*(tensor.to(self.device) for tensor in batch)))
 
     def export(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the model in `dtype`, with its tokenizer, for `transformers`.
@@ -152,6 +235,20 @@ class TrainedModel:
                     path.rmdir()
             raise
 
+    def _configs_of_export(self) -> HubConfigs:
+        """The tokenizer's, with the template that the run was trained with, and its stop id."""
+        configs = self.tokenizer.hub_configs()
+        if not (text := self._trained_template()):
+            return configs
+        stops = configs.get("generation_config.json", {}).get("eos_token_id")
+        stops = stops if isinstance(stops, list) else [self.tokenizer.end_of_text]
+        stops = list(dict.fromkeys([*stops, self.chat_template().end_of_turn]))
+        changes = {
+            "tokenizer_config.json": {"chat_template": text},
+            "generation_config.json": {"eos_token_id": stops},
+        }
+        return merged(configs, changes)
+
     def _export_into(self, folder: Path, dtype: torch.dtype) -> None:
         tokenizer = self.tokenizer
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
@@ -163,7 +260,7 @@ class TrainedModel:
                 tokenizer.end_of_text,
                 partial,
                 dtype=dtype,
-                configs=tokenizer.hub_configs(),
+                configs=self._configs_of_export(),
             )
             # Move config.json last. Without it, nothing can load an incomplete export as a model.
             for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):

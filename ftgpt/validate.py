@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import asdict
 
 from configs.keys import flatten
@@ -22,7 +22,7 @@ _SOURCE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,99}")
 
 # These hold for a single corpus, and for each source of a mixture.
 _CORPUS_RULES = {
-    "data.source": one_of("torch", "text", "hub", "tokens"),
+    "data.source": one_of("torch", "text", "hub", "tokens", "chat"),
     "data.format": one_of("auto", "text", "json", "csv", "tsv", "parquet", "uint16", "uint32"),
     "data.field": _NOT_EMPTY,
     "data.sha256": Rule("64 hex digits", lambda value: bool(re.fullmatch("[0-9a-f]{64}", value))),
@@ -37,7 +37,8 @@ _RULES = {
     "model.block_size": POSITIVE,
     "model.vocab_size": POSITIVE,
     "model.dropout": _BELOW_ONE,
-    "data.source": one_of("torch", "text", "hub", "tokens", "mix"),
+    "data.source": one_of("torch", "text", "hub", "tokens", "chat", "mix"),
+    "data.order": NOT_NEGATIVE,
     "data.tokenizer": _NOT_EMPTY,
     "data.val_fraction": _BELOW_ONE,
     "data.val_split": one_of("end", "spread"),
@@ -45,6 +46,8 @@ _RULES = {
     "train.steps": POSITIVE,
     "train.global_batch": POSITIVE,
     "train.micro_batch": POSITIVE,
+    "train.stop_at": POSITIVE,
+    "train.z_loss": NOT_NEGATIVE,
     "optim.lr": NOT_NEGATIVE,
     "optim.min_lr_ratio": Rule("from 0 to 1", lambda value: 0 <= value <= 1),
     "optim.warmup_steps": NOT_NEGATIVE,
@@ -66,21 +69,20 @@ _RULES = {
     "elastic.lr_scaling": one_of("sqrt", "linear", "none"),
     "elastic.ramp_steps": NOT_NEGATIVE,
 }
-_MULTIPLES = {"model.n_embd": "model.n_head", "train.global_batch": "train.micro_batch"}
 
 # The sources that read each `data` key. With another source, the key would be silently ignored.
 _READ_BY = {
-    "path": ("text", "hub", "tokens"),
+    "path": ("text", "hub", "tokens", "chat"),
     "url": ("text",),
     "columns": ("text",),
     "sha256": ("text",),
     "subset": ("hub",),
     "split": ("hub",),
     "revision": ("hub",),
-    "field": ("text", "hub"),
-    "skip_bad_records": ("text", "hub"),
+    "field": ("text", "hub", "chat"),
+    "skip_bad_records": ("text", "hub", "chat", "tokens"),
     "parse_special_tokens": ("text", "hub"),
-    "max_tokens": ("text", "hub", "torch"),
+    "max_tokens": ("text", "hub", "torch", "chat"),
 }
 
 
@@ -88,6 +90,12 @@ def validate(config: Config) -> None:
     """Raise InputError for the first problem. Later checks may rely on the earlier ones."""
     if problem := next(_problems(config), None):
         raise InputError(problem)
+
+
+def check_source_count(names: Sized) -> None:
+    """This comes before the other checks, as Hydra takes a minute over so many sources."""
+    if len(names) > MAX_SOURCES:
+        raise InputError(f"a mixture may have {MAX_SOURCES:,} sources, not {len(names):,}")
 
 
 def check_source_name(name: str) -> None:
@@ -102,19 +110,26 @@ def check_source_name(name: str) -> None:
 def _problems(config: Config) -> Iterator[str]:
     values = flatten(asdict(config))
     yield from config_checks.broken_rules(_RULES | config_checks.RULES, values)
-    for whole, part in _MULTIPLES.items():
+    multiples = {"train.global_batch": "train.micro_batch"}
+    if config.model.splits_width_among_heads:
+        multiples["model.n_embd"] = "model.n_head"
+    for whole, part in multiples.items():
         if values[whole] % values[part]:
             yield f"{whole}={values[whole]} must be a multiple of {part}={values[part]}"
     yield from config.model.problems()
-    yield from config_checks.conflicts(config.launch, config.parallel, config.inject)
+    yield from config_checks.conflicts(config.launch, config.inject)
     is_evaluated = config.eval.every > 0
     if config.data.source == "mix":
         yield from _mixture_problems(config.data, is_evaluated)
     else:
         yield from _corpus_problems(config.data, is_evaluated)
+    if config.data.chat_template and config.data.source not in ("chat", "mix"):
+        yield "data.chat_template needs data=chat"
     for name in "muon_lr_ratio", "muon_momentum":
         if config.optim.name != "muon" and values[f"optim.{name}"] != getattr(OptimConfig, name):
             yield f"optim.{name} needs optim.name=muon"
+    if config.run.keep_optimizer and (config.run.init_from or "hf:").startswith("hf:"):
+        yield "run.keep_optimizer needs run.init_from=RUN, as only a run has an optimizer to keep"
     if config.elastic.batch == "fixed" and config.elastic.ranks:
         yield "elastic.ranks needs elastic.batch=per_rank"
 
@@ -129,10 +144,11 @@ def _corpus_problems(data: DataConfig, is_evaluated: bool) -> Iterator[str]:
             choices = " or ".join(f"data={source}" for source in sources[:2])
             yield f"data.{name} needs a source that reads it: add {choices}"
     reader = "tokens" if data.format.startswith("uint") else "text"
-    if data.format != "auto" and data.source != reader:
+    is_for_chats = data.source == "chat" and data.format in ("json", "parquet")
+    if data.format != "auto" and data.source != reader and not is_for_chats:
         yield f"data.format={data.format} needs data={reader}"
-    if data.source == "tokens" and data.tokenizer == "char":
-        yield "data.tokenizer=char takes its alphabet from text, and data=tokens has none"
+    if data.source in ("tokens", "chat") and data.tokenizer == "char":
+        yield f"data.tokenizer=char takes its alphabet from text, and data={data.source} has none"
     if data.source != "torch" and not data.path and not (data.source == "text" and data.url):
         yield f"data={data.source} needs data.path"
     if data.url and not data.path and not data.sha256:
@@ -152,8 +168,6 @@ def _mixture_problems(data: DataConfig, is_evaluated: bool) -> Iterator[str]:
         )
     if not data.mix:
         yield "data=mix needs sources: add +data.mix.NAME.path=PATH +data.mix.NAME.weight=1"
-    if len(data.mix) > MAX_SOURCES:
-        yield f"a mixture may have {MAX_SOURCES:,} sources, not {len(data.mix):,}"
     for name, source in data.mix.items():
         check_source_name(name)
         for problem in _corpus_problems(data.of_source(name), is_evaluated):

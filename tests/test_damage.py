@@ -20,11 +20,11 @@ from ft.report.run_events import RunEvents
 pytestmark = pytest.mark.job
 
 SEEDS = range(*map(int, os.environ.get("FTGPT_DAMAGE_SEEDS", "0:25").split(":")))
-LAST_STEP = 30
+LAST_STEP = 31
 MILESTONES = (8, 16, 24)
 FIRST_LAUNCH = [BLOCKING, "launch.nproc=1", "launch.max_restarts=0", "eval.every=0"]
 FIRST_LAUNCH += ["model.n_layer=1", f"train.steps={LAST_STEP}", "optim.lr=0.02"]
-FIRST_LAUNCH += ["checkpoint.every=4", "checkpoint.milestone_every=8", "spike.rewind=5"]
+FIRST_LAUNCH += ["checkpoint.every=4", "checkpoint.milestone_every=8", "spike.rewind=24"]
 LOGS = re.compile(r"run/(events\.jsonl|metrics\.jsonl|lock|logs/.*)")
 
 
@@ -43,18 +43,18 @@ class HalfDoneRun:
         self.command = [*small, *FIRST_LAUNCH, f"run.dir={self.run.path}"]
         self.command.append(f"checkpoint.memory_dir={self.folder / 'ram'}")
 
-        assert self.resume("inject=[{kind: bad_batch, step: 25}, {kind: kill, step: 11}]") == 1
+        assert self.resume("inject=[{kind: bad_batch, step: 23}, {kind: kill, step: 5}]") == 1
         self.command.append("optim.lr=0.015")
-        assert self.resume("inject=[{kind: kill, step: 25}]") == 1
+        assert self.resume("inject=[{kind: kill, step: 7}]") == 1
         self.command.append("train.global_batch=8")
-        assert self.resume("inject=[{kind: kill, step: 26}]") == 1
+        assert self.resume("inject=[{kind: kill, step: 28}]") == 1
         shutil.copytree(self.folder, root / "before the spike")
-        assert self.resume("inject=[{kind: kill, step: 26, phase: triage}]") == 1
+        assert self.resume("inject=[{kind: kill, step: 28, phase: triage}]") == 1
         shutil.copytree(self.folder, root / "in the triage")
 
         self.go_back_to("before the spike")
         assert self.resume() == 0
-        assert field(self.run, "rollback") == [22]
+        assert field(self.run, "rollback") == [5]
         self.reference = {step: self.stored(step) for step in (*MILESTONES, LAST_STEP)}
 
     def resume(self, *overrides):
@@ -170,7 +170,7 @@ def test_a_run_resumes_with_a_damaged_key_step_and_generation_in_each_log(half_d
     edit_rows(run.metrics_file, '"step": 23,', '"step": 3,')
     for log in run.events_file, run.metrics_file:
         edit_rows(log, '"generation": 1}', '"generation": 9}')
-    assert run.steps().keys() == set(range(1, 26)) - {23}
+    assert run.steps().keys() == set(range(1, 28)) - {23}
     assert field(run, "start", "generation") == [1, 2, 3]
 
     capsys.readouterr()
@@ -185,7 +185,7 @@ def test_a_run_resumes_without_its_logs_and_still_refuses_another_seed(half_done
     half_done.run.metrics_file.unlink()
     assert half_done.resume("seed=1") == 2
     assert half_done.resume() == 0
-    assert field(half_done.run, "restore")[0] == 25
+    assert field(half_done.run, "restore")[0] in (25, 26)  # up to two steps are repeated
     half_done.assert_same_bytes()
 
     half_done.run.events_file.unlink()

@@ -87,7 +87,7 @@ def test_the_kubernetes_jobs_command_is_valid_and_fits_its_pods():
     command = " ".join(container["args"])
     for variable in container["env"]:
         command = command.replace(f"$({variable['name']})", "10.0.0.1")
-    launch = command_line.parse(command.replace("=cuda", "=cpu").split()[1:]).launch
+    launch = command_line.parse(command.replace("=cuda", "=cpu").split()).launch
     assert launch.addr == "10.0.0.1"
     assert launch.node_range()[1] == job["parallelism"] == job["completions"] > 1
     assert launch.grace < pod["terminationGracePeriodSeconds"]
@@ -98,3 +98,22 @@ def test_the_kubernetes_job_fits_the_schema_of_the_api(version):
     kubernetes_validate.validate(KUBERNETES_JOB, version, strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(KUBERNETES_JOB | {"spec": {"typo": {}}}, version, strict=True)
+
+
+def test_the_kubernetes_job_gives_up_after_three_launches_with_no_new_step(tmp_path):
+    job = KUBERNETES_JOB["spec"]
+    command = job["template"]["spec"]["containers"][0]["command"][2:]  # without tini
+    (tmp_path / "ftgpt").write_text("#!/bin/sh\nexit 75\n")
+    (tmp_path / "ftgpt").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "RUN_DIR": str(tmp_path), "JOB_UID": "1"}
+
+    def launch():
+        return subprocess.run(command, cwd=tmp_path, env=env).returncode
+
+    assert [launch(), launch(), launch()] == [75] * 3
+    ft.RunDir(tmp_path).log_event("checkpoint", step=4, tier="disk")
+    assert [launch(), launch(), launch(), launch()] == [75, 75, 75, 3]
+    assert {"action": "FailIndex", "codes": [3]} in [
+        {"action": rule["action"], "codes": rule.get("onExitCodes", {}).get("values")}
+        for rule in job["podFailurePolicy"]["rules"]
+    ]

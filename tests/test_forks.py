@@ -3,7 +3,6 @@
 import collections
 import importlib
 import json
-import math
 import os
 import re
 import shutil
@@ -17,7 +16,7 @@ from support import ROOT, field, inject, on_ranks, resume
 import ft
 from ft import harness
 from ft.checkpoint.format.state import State
-from ft.entry import entry
+from ft.entry.own_loop import OVERRIDES
 
 pytestmark = pytest.mark.job
 
@@ -114,14 +113,10 @@ def train_py_with(small, tmp_path, monkeypatch):
     sys.modules.pop("forked_train", None)
 
 
-def test_the_manuals_z_loss_and_optimizer_survive_a_kill(train_py_with, reference):
-    run = train_py_with("Add a term to the loss", "Use another optimizer")
+def test_the_manuals_optimizer_survives_a_kill(train_py_with):
+    run = train_py_with("Use another optimizer")
     assert not run.events("warning")
-    first = run.steps()[1]
-    assert first["cross_entropy"] == ft.RunDir(reference).steps()[1]["loss"]
-    assert first["z_loss"] == pytest.approx(math.log(257) ** 2, rel=0.01)
-    assert first["loss"] == pytest.approx(first["cross_entropy"] + 1e-4 * first["z_loss"])
-    assert run.steps()[12]["loss"] < first["loss"]
+    assert run.steps()[12]["loss"] < run.steps()[1]["loss"]
     assert "optim.state.wte.weight.mu_product" in harness.final_state(run.path)
 
 
@@ -137,7 +132,7 @@ def test_the_manuals_own_loop_with_all_its_additions_survives_a_kill(tmp_path):
 
     def start_loop(name, overrides):
         overrides |= {"wandb.mode": "disabled", "checkpoint.memory_dir": str(tmp_path / "ram")}
-        env = os.environ | {entry.OVERRIDES: json.dumps(overrides), "PYTHONPATH": str(ROOT)}
+        env = os.environ | {OVERRIDES: json.dumps(overrides), "PYTHONPATH": str(ROOT)}
         command = [sys.executable, tmp_path / "my_loop.py", tmp_path / name]
         return harness.Job(command, tmp_path / name, env=env)
 
@@ -153,7 +148,7 @@ def test_the_manuals_own_loop_with_all_its_additions_survives_a_kill(tmp_path):
     assert harness.first_difference(calm.run.path, hurt.run.path) is None
     assert "ema.layers.0.weight" in harness.final_state(hurt.run.path)
     steps = hurt.run.steps()
-    assert steps[100]["val_loss"] < steps[20]["val_loss"]
+    assert steps[100]["val_loss"] < steps[1]["loss"] / 2
     assert steps[100]["input/0"] > 1 and steps[100]["counted_tokens"] < 5 * 16
 
 
@@ -176,7 +171,7 @@ def test_the_manuals_model_in_an_installed_fork_that_is_edited_as_it_runs(start,
         script.write_text("half of an edit")
         job.signal_worker(0)
         assert job.wait() == 0, job.output()
-    assert field(job.run, "restore") == [4]
+    assert field(job.run, "restore") == [3]
     assert not job.run.events("code_changed")
 
     script.write_text(original + "# an edit\n")
@@ -211,7 +206,7 @@ def test_a_forks_own_state_reaches_every_rank(tmp_path):
     assert on_ranks(2, tally_one_step, tmp_path) == [[seen, [2, 2]]] * 2
 
 
-@pytest.mark.parametrize("value", [{1: 2}, (1, 2), {1}, collections.deque()])
+@pytest.mark.parametrize("value", [b"bytes", [range(3)], collections.deque()])
 def test_state_that_would_come_back_as_something_else_is_refused(value):
     (tally := Tally()).seen = value
     with pytest.raises(ft.InputError, match=r"cannot save tally\.seen"):

@@ -8,8 +8,6 @@ train:
   steps: 5000
   global_batch: 512
   micro_batch: 16
-parallel:
-  sum_group: 8 # for nodes of eight GPUs
 optim:
   lr: 6e-4
   warmup_steps: 700

@@ -6,6 +6,7 @@ from ft import Exit, RunDir
 from ft.checkpoint.format.manifest import Manifest
 from ft.checkpoint.tiers.storage import Storage
 from ft.entry.entry import status_of
+from ft.records.audit_record import audited_step
 from ft.records.decisions import read_history
 
 
@@ -13,13 +14,17 @@ def list_checkpoints(run: RunDir) -> int:
     """Print a row for each checkpoint, oldest first, and return the command's exit status."""
     run.environment()  # raises InputError if this is not a run's folder
     storage = Storage.last_used_by(run)
-    # The survey leaves out the checkpoints that are no longer valid, and notices lost manifests.
-    surveyed = {entry.step: entry for entry in storage.survey(run, read_history(run))}
-    print(f"{storage.root}\n{'step':>10} {'ranks':>6} {'MB':>10}  state")
+    history = read_history(run)
+    print(f"{storage.root}\n{'step':>10} {'shards':>6} {'MB':>10}  state")
 
+    audited = audited_step(run)
     status = Exit.FINISHED
-    entries = [surveyed.get(entry.step, entry) for entry in storage.entries()]
-    for entry in reversed(entries):
+    missing = _must_be_there(run)
+    for listed in storage.entries(reversed(storage.steps())):
+        # The survey leaves out a checkpoint that is no longer valid, and notices a lost manifest.
+        surveyed = next(storage.survey(run, history, [listed.step]), None)
+        entry = surveyed or listed
+        missing.pop(entry.step, None)
         manifest = entry.manifest
         problem = entry.problem
         if manifest and not problem:
@@ -29,15 +34,14 @@ def list_checkpoints(run: RunDir) -> int:
             status = Exit.GAVE_UP
         elif not manifest:
             state = "incomplete"
-        elif entry.step not in surveyed:
+        elif not surveyed:
             state = "abandoned: made with settings that were changed since"
         else:
             state = "ok, milestone" if manifest.milestone else "ok"
+            if audited is not None and entry.step > audited:
+                state += ", not audited yet"
         _print_row(entry.step, manifest, state)
 
-    missing = _must_be_there(run)
-    for entry in entries:
-        missing.pop(entry.step, None)
     for step, reason in sorted(missing.items()):
         _print_row(step, None, f"missing: {reason}")
     return Exit.GAVE_UP if missing else status
@@ -59,12 +63,12 @@ def _must_be_there(run: RunDir) -> dict[int, str]:
 
 
 def _print_row(step: int, manifest: Manifest | None, state: str) -> None:
-    ranks = megabytes = "-"
+    shards = megabytes = "-"
     if manifest and manifest.files:
-        ranks = str(len(manifest.files))
+        shards = str(len(manifest.files))
         megabytes = f"{sum(file.size for file in manifest.files) / 1e6:,.1f}"
     # Verifying the next checkpoint may take minutes, so show this row now.
-    print(f"{step:>10} {ranks:>6} {megabytes:>10}  {state}", flush=True)
+    print(f"{step:>10} {shards:>6} {megabytes:>10}  {state}", flush=True)
 
 
 def main() -> int:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ft.base.errors import InputError
+from ft.records import scores
 from ft.report import page, summary
 from ft.report.units import printable
 from ftgpt.comparison import inputs, results
@@ -37,7 +38,10 @@ def compare(a: results.Run, b: results.Run, page_file: Path | None) -> int:
         f"{label} is {run.dir.path}: {summary.state(run.history)}. {summary.origin(run.history)}"
         for label, run in (("A", a), ("B", b))
     ]
-    lines = [printable(line.rstrip()) for line in [headline, "", *runs, *details, *given.lines()]]
+    scored = [f"A, {each}" for each in scores.read(a.dir)]
+    scored += [f"B, {each}" for each in scores.read(b.dir)]
+    lines = [headline, "", *runs, *details, *given.lines(), *(["", *scored] if scored else [])]
+    lines = [printable(line.rstrip()) for line in lines]
     print("\n".join(lines))
     if page_file:
         names = [str(a.dir.path), str(b.dir.path)]

@@ -29,7 +29,7 @@ def export(args: argparse.Namespace) -> int:
         model.export(folder, DTYPES[args.dtype])
     except OSError as error:
         raise InputError(f"cannot write to {args.folder}: {error}") from error
-    message = f"step {model.step} is in {args.folder}"
+    message = f"{model.name} is in {args.folder}"
     if not (folder / "tokenizer.json").exists():
         message += ", with no tokenizer, as the run had none"
     print(message)

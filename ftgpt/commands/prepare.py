@@ -2,7 +2,9 @@
 
 import data
 from configs import Config
+from data.chat.preparing import first_conversation
 from ft import Exit
+from ft.report.units import printable
 from ftgpt import command_line, corpora
 
 
@@ -11,12 +13,14 @@ def main() -> int:
 
 
 def prepare(config: Config) -> int:
-    prepared = corpora.prepare(config.data)
-    if isinstance(prepared, data.Mixture):
-        for name, corpus in prepared.corpora.items():
-            print(f"{name}: {_describe(corpus)}")
-    else:
-        print(_describe(prepared))
+    prepared = corpora.prepare(config)
+    sources = prepared.corpora if isinstance(prepared, data.Mixture) else {"": prepared}
+    for name, corpus in sources.items():
+        print(f"{name}: {_describe(corpus)}" if name else _describe(corpus))
+        if corpus.is_packed:
+            print("its first conversation, with the targets in [[ and ]]:")
+            for line in first_conversation(corpus).split("\n"):
+                print(f"  | {printable(line)}")
     return Exit.FINISHED
 
 

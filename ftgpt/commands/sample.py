@@ -9,8 +9,11 @@ from ftgpt import trained
 
 
 def main() -> int:
-    parser = trained.parser("Prints the prompt and what follows it. Runs on the CPU.")
+    parser = trained.parser("Prints the prompt and what follows it. Uses a GPU if there is one.")
     parser.add_argument("--prompt", default="", help="by default, the model starts a new document")
+    parser.add_argument(
+        "--chat", action="store_true", help="take the prompt as a user's turn, and print the reply"
+    )
     parser.add_argument("--tokens", type=int, default=200, metavar="N", help="200 by default")
     parser.add_argument(
         "--temperature", type=float, default=0.8, help="0.8 by default; 0 takes the likeliest token"
@@ -27,6 +30,7 @@ def main() -> int:
 
 
 def sample(args: argparse.Namespace) -> int:
-    model = trained.TrainedModel(args.run, args.step)
-    print(model.sample(args.prompt, args.tokens, args.temperature, args.seed))
+    with trained.on_any_device(args.run, args.step) as model:
+        answer = model.reply if args.chat else model.sample
+        print(answer(args.prompt, args.tokens, args.temperature, args.seed))
     return Exit.FINISHED

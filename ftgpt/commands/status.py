@@ -1,11 +1,12 @@
-"""`ftgpt status RUN`: says where a run is now. It imports no torch, so that it answers at once."""
+"""`ftgpt status RUN...`: says where runs are now. It imports no torch, so it answers at once."""
 
 import argparse
 import json
+import sys
 import time
 from typing import Any
 
-from ft.base.errors import Exit
+from ft.base.errors import Exit, InputError
 from ft.records.run_dir import RunDir
 from ft.report import status
 from ft.report.units import duration, printable
@@ -15,36 +16,49 @@ _NODES_LISTED = 8
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        description="Says where a run is now. It reads only the ends of the logs."
+        description="Says where runs are now. It reads only the ends of the logs."
     )
-    parser.add_argument("run", help="a run's folder")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, for a script")
+    parser.add_argument("runs", nargs="+", metavar="run", help="a run's folder")
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each run")
+    parser.add_argument(
+        "--check", action="store_true", help="exit with 1 if a run has failed or gone silent"
+    )
     args = parser.parse_args()
-    run = RunDir(args.run)
-    fields = status.read(run)
-    print(json.dumps(fields) if args.json else _text(run, fields))
-    return Exit.FINISHED
+    worst = Exit.FINISHED
+    for run in map(RunDir, args.runs):
+        try:
+            fields = status.read(run)
+        except (InputError, OSError) as error:  # the other runs are still shown
+            print(f"error: {error}", file=sys.stderr)
+            worst = Exit.BAD_INPUT
+            continue
+        print(json.dumps(fields) if args.json else _text(run, fields))
+        if args.check and fields["state"] in ("failed", "silent"):
+            worst = max(worst, Exit.GAVE_UP)
+    return worst
 
 
 def _text(run: RunDir, fields: dict[str, Any]) -> str:
     """Return a headline, and a line for each thing that is known."""
     rows = {
         "error": fields["error"],
+        "stopped by": fields["stopped_by"],
         "branch of": _parent(fields["parent"]),
         "loss": _loss(fields),
         "speed": _speed(fields),
         "time left": duration(fields["left_s"]) if fields["left_s"] else "",
         "nodes": _nodes(fields),
         "checkpoints": _checkpoints(fields["checkpoints"]),
+        "audited": _audited(fields["audited_step"]),
         "last incident": _last_incident(fields),
         "digest": fields["digest"],
     }
-    lines = [f"{run.path}: {_headline(fields)}"]
+    lines = [f"{run.path}: {headline(fields)}"]
     lines += [f"  {label:15}{text}" for label, text in rows.items() if text]
     return "\n".join(map(printable, lines))
 
 
-def _headline(fields: dict[str, Any]) -> str:
+def headline(fields: dict[str, Any]) -> str:
     text = fields["state"]
     if fields["step"] is not None:
         text += f" at step {fields['step']:,}"
@@ -94,6 +108,12 @@ def _checkpoints(saves: dict[str, Any]) -> str:
         for tier, save in saves.items()
         if save
     )
+
+
+def _audited(step: int | None) -> str:
+    if step is None:
+        return ""
+    return f"up to step {step:,}" if step else "no step yet"
 
 
 def _last_incident(fields: dict[str, Any]) -> str:

@@ -59,8 +59,8 @@ class Run:
     def checkpoint(self) -> tuple[Storage, Manifest] | None:
         """Return its stored checkpoint of the step that it has reached, if it has a valid one."""
         storage = Storage.last_used_by(self.dir)
-        for entry in storage.survey(self.dir, read_history(self.dir)):
-            if entry.step == self.step and entry.manifest:
+        for entry in storage.survey(self.dir, read_history(self.dir), [self.step]):
+            if entry.manifest:
                 return storage, entry.manifest
         return None
 

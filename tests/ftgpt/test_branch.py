@@ -41,10 +41,9 @@ def test_resume_needs_no_overrides_from_any_folder(ftgpt, small, reference, tmp_
     )
 
     monkeypatch.chdir(tmp_path / "cache")
-    output = ftgpt("resume", "../run", "launch.time_limit=null")
+    ftgpt("resume", "../run", "launch.time_limit=null")
     run = ft.RunDir(tmp_path / "run")
-    assert "warning" not in output
-    assert not run.events("decision")
+    assert not run.events("warning", "decision")
     assert field(run, "start", "world_size")[-1] == 2
     assert "val_loss" in run.steps()[5]
     assert harness.first_difference(reference, run.path) is None
@@ -139,8 +138,10 @@ def test_branches_follow_their_parent_until_they_are_changed(ftgpt, parent, tmp_
 def test_a_changed_branch_has_its_own_steps_settings_and_the_overrides(ftgpt, parent, tmp_path):
     def rates(name, step, *overrides):
         ftgpt("branch", parent.path, tmp_path / name, "--step", step)
-        assert "warning" not in ftgpt("resume", tmp_path / name, *overrides)
-        return [row["lr"] for row in ft.RunDir(tmp_path / name).steps().values()]
+        ftgpt("resume", tmp_path / name, *overrides)
+        branch = ft.RunDir(tmp_path / name)
+        assert not branch.events("warning")
+        return [row["lr"] for row in branch.steps().values()]
 
     # The parent has these very settings, but only from step 9.
     assert rates("earlier", 4, "train.steps=12", "optim.lr=0.001")[3:5] == [0.003, 0.001]

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from support import ROOT, inject
 
 import gpt
@@ -32,7 +33,7 @@ def test_an_architecture_has_keys_of_its_own(parse):
         "model=llama model.bias=false": "unknown key model.bias",
         "model=llama model.n_kv_head=3": "n_head=4 must be a multiple of n_kv_head=3",
         "model=llama model.n_embd=12": "must be even",
-        "model.arch=mamba": "must be one of gpt2, llama",
+        "model.arch=mamba": "must be one of .*gpt2, llama",
     }.items():
         with pytest.raises(InputError, match=message):
             parse(*overrides.split())
@@ -57,7 +58,9 @@ def test_each_point_of_a_sweep_has_folders_named_for_its_values(monkeypatch, tmp
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda f: f.stem)
 def test_every_preset_is_valid(parse, file):
-    path = ["data.path=somewhere"] if file.stem in ("text", "hub", "tokens") else []
+    path = ["data.path=somewhere"] if file.stem in ("text", "hub", "tokens", "chat") else []
+    if file.stem == "transformers":
+        path = ["model.type=qwen3"]
     if file.stem == "mix":
         path = ["+data.mix.a.path=somewhere", "+data.mix.a.weight=1"]
     config = parse(f"{file.parent.name}={file.stem}", *path)
@@ -128,6 +131,7 @@ def test_only_these_keys_are_fixed():
     model = {f"model.{name}" for name in asdict(gpt.GPTConfig())} - {"model.dropout"}
     expected = {"seed", "run.init_from", "data.shuffle", "data.val_fraction", *model}
     expected |= {"elastic.batch", "elastic.ranks", "optim.name", "data.val_split"}
+    expected |= {"run.keep_optimizer", "data.order"}
     assert keys.values(Config(), keys.Kind.FIXED).keys() == expected
 
 
@@ -154,7 +158,7 @@ def test_a_key_that_an_old_run_lacks_keeps_its_old_behaviour_unless_it_is_named(
         (["+optim.typo=1"], "unknown key optim.typo"),
         (["+typo=1"], "unknown key typo"),
         (["trian.steps=1"], "did you mean train.steps?"),
-        (["model=gpt3"], "there is no model/gpt3; choose from gpt2, "),
+        (["model=gpt3"], "there is no model/gpt3; choose from gemma3, gpt2, "),
         (["train.steps"], "cannot read 'train.steps'"),
         (["train.steps=many"], "train.steps: Value 'many'"),
         (["train.steps=null"], "train.steps"),
@@ -176,8 +180,8 @@ def test_a_key_that_an_old_run_lacks_keeps_its_old_behaviour_unless_it_is_named(
         (["data.format=uint16"], "needs data=tokens"),
         (["model.n_layr=3"], "unknown key model.n_layr; did you mean model.n_layer?"),
         (["model.n_layer=many"], "model.n_layer: Value 'many'"),
-        (["parallel.replicas=3"], "Add parallel.reduce=native"),
-        (["parallel.replicas=3", "parallel.reduce=native"], "does not divide the 2 ranks"),
+        (["parallel.replicas=pernode"], "must be above 0, or per_node"),
+        (["parallel.replicas=3"], "does not divide the 2 ranks"),
         (["run.init_from=hf:/no/such/folder"], "there is no such folder"),
         (["launch.nnodes=3:2"], "launch.nnodes must be N, or MIN:MAX"),
         (["launch.endpoint=head"], "launch.endpoint must be HOST:PORT"),
@@ -240,3 +244,19 @@ def test_the_ftgpt_command(small, ftgpt):
 )
 def test_which_keys_an_override_names(override, named):
     assert composing.named_keys([override]) == named
+
+
+def test_too_many_sources_are_refused_before_hydra_reads_them(tmp_path, monkeypatch):
+    load = OmegaConf.load
+
+    def load_only_ours(file):
+        assert str(tmp_path) not in str(getattr(file, "name", ""))
+        return load(file)
+
+    monkeypatch.setattr(OmegaConf, "load", load_only_ours)
+    names = [f"s{number}" for number in range(10_001)]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/many.yaml").write_text("mix:\n" + "".join(f"  {n}: {{}}\n" for n in names))
+    for arguments in ["-cd", str(tmp_path), "data=many"], [f"data.mix.{n}.path=[" for n in names]:
+        with pytest.raises(InputError, match="10,000 sources, not 10,001"):
+            command_line.parse(arguments)

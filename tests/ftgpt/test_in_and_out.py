@@ -163,4 +163,4 @@ def test_an_export_onto_a_full_disk_is_refused(reference, tmp_path):
 def test_weights_trained_on_other_tokens_get_a_warning_whose_advice_works(run, reference):
     tune = [f"run.init_from={reference}", "train.steps=1", "launch.nproc=1", "model.vocab_size=257"]
     advice = re.search(r"data\.tokenizer=\S+", run(*tune, "data.tokenizer=char").output)[0]
-    assert "warning" not in run(*tune, advice, name="advised").output
+    assert not run(*tune, advice, name="advised").run.events("warning")

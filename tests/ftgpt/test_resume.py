@@ -1,7 +1,7 @@
 """Repeating a command: unchanged, and with other settings."""
 
 import pytest
-from support import field, inject, write_text
+from support import BLOCKING, field, inject, write_text
 
 from ft import RunDir, harness
 from ft.base import checksums
@@ -9,7 +9,7 @@ from ft.records import jsonl
 
 pytestmark = pytest.mark.job
 
-DIES_AT_8 = ["launch.max_restarts=0", inject(("kill", 0, 8, "update"))]
+DIES_AT_8 = ["launch.max_restarts=0", BLOCKING, inject(("kill", 0, 8, "update"))]
 
 
 def test_a_finished_run_says_so_and_is_left_alone(run):
@@ -67,4 +67,4 @@ def test_the_records_of_a_run_cannot_be_edited_or_lost_unnoticed(run):
     assert "was edited" in run("seed=5", status=2).output
     begun.config_file.write_text(recorded)
     begun.metrics_file.unlink()
-    assert field(run().run, "restore") == [7]
+    assert field(run().run, "restore") == [6]

@@ -115,11 +115,10 @@ def test_the_documented_fields_are_null_when_the_logs_are_lost_or_damaged(tmp_pa
     assert ftgpt("status", tmp_path).startswith(f"{tmp_path}: silent\n")
     fields = json.loads(ftgpt("status", tmp_path, "--json"))
     known = {name for name, value in fields.items() if value is not None}
-    assert known == {"format", "run_id", "state", "checkpoints"}
-    promised = (
-        "format run_id parent state quiet_s step last_step loss val_loss step_s tokens_per_s "
-    )
-    promised += "left_s world_size nodes checkpoints last_incident events_since digest error"
+    assert known == {"format", "run", "run_id", "state", "checkpoints"}
+    promised = "format run run_id parent state stopped_by quiet_s step last_step loss val_loss "
+    promised += "step_s tokens_per_s left_s world_size nodes checkpoints audited_step "
+    promised += "last_incident events_since digest error"
     assert list(fields) == promised.split()
 
 

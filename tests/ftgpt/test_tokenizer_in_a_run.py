@@ -38,7 +38,7 @@ def test_a_chat_model_through_a_resume_a_branch_and_another_run(run, ftgpt, tmp_
     ftgpt("resume", tmp_path / "branch", "train.steps=2")
     shape = ["model=llama", "model.n_kv_head=null", "model.head_dim=8", f"model.vocab_size={rows}"]
     last = run(f"run.init_from={tmp_path}/branch", *shape, *common, name="last")
-    assert "warning" not in last.output
+    assert not last.run.events("warning")
     assert (
         last.run.environment()["data"]["fingerprint"] == first.environment()["data"]["fingerprint"]
     )
