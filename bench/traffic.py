@@ -1,9 +1,10 @@
 """The gradient bytes between two nodes of four ranks, counted on their network interfaces.
 
 Each node is a network namespace, and a pair of virtual interfaces joins them. Each kind of sum
-makes a step of eight micro-batches. A pass with no gradient gives the bytes that gather weights.
+makes a step. A pass with no gradient gives the bytes that gather weights, which are left out.
 """
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -25,17 +27,29 @@ from ft.launcher.local import fork_server
 from ft.parallel import sharding
 from ft.parallel.gradients import Gradients
 from ft.parallel.group import Group
-from ft.parallel.sum_plan import bytes_between_nodes
+from ft.parallel.sum_plan import SumPlan
 
 RANKS_ON_A_NODE = 4
 VOCABULARY = 257
 INTERFACES = ("to-b", "to-a")  # of the first node, and of the second
+
+
+class Sum(NamedTuple):
+    config: ft.ParallelConfig
+    micro_batches: int = 8
+    replicas: int = 1
+
+
+# For each layout, the first sum is the one that the others are compared with.
 SUMS = {
-    "`sum_group=1`, fp32": ft.ParallelConfig(),
-    "`sum_group=4`, fp32": ft.ParallelConfig(sum_group=4),
-    "`reduce=native`, fp32": ft.ParallelConfig(reduce="native"),
-    "`sum_group=1`, bf16": ft.ParallelConfig(precision="bf16"),
-    "`sum_group=4`, bf16": ft.ParallelConfig(sum_group=4, precision="bf16"),
+    "FSDP, `reduce=native`": Sum(ft.ParallelConfig(reduce="native")),
+    "FSDP, `sum_group=1`": Sum(ft.ParallelConfig(sum_group=1)),
+    "FSDP, `sum_group=1`, bf16": Sum(ft.ParallelConfig(sum_group=1, precision="bf16")),
+    "FSDP, `sum_group=4`": Sum(ft.ParallelConfig(sum_group=4)),
+    "FSDP, `sum_group=8`": Sum(ft.ParallelConfig(sum_group=8)),
+    "HSDP, `reduce=native`": Sum(ft.ParallelConfig(reduce="native"), 16, replicas=2),
+    "HSDP, `sum_group=8`, one group a node": Sum(ft.ParallelConfig(sum_group=8), 16, replicas=2),
+    "HSDP, `sum_group=8`, four groups a node": Sum(ft.ParallelConfig(sum_group=8), 64, replicas=2),
 }
 
 
@@ -49,14 +63,16 @@ def measure() -> dict[str, float]:
 
 def rows() -> Iterator[str]:
     measured = measure()
-    yield header("Sum", "Bytes a parameter", "Share of the first", "By the plan")
+    yield header("Sum", "Micro-batches", "Bytes a parameter", "Against torch's own", "By the plan")
     nodes = (0,) * RANKS_ON_A_NODE + (1,) * RANKS_ON_A_NODE
-    first = next(iter(measured.values()))
-    for name, config in SUMS.items():
-        itemsize = 2 if config.precision == "bf16" else 4
-        planned = bytes_between_nodes(nodes, len(nodes), config.sum_group, itemsize)
-        by_plan = number(planned) if config.reduce == "ordered" else "-"
-        yield row(name, number(measured[name]), number(measured[name] / first), by_plan)
+    native: dict[int, float] = {}
+    for name, (config, count, replicas) in SUMS.items():
+        ratio = measured[name] / native.setdefault(replicas, measured[name])
+        by_plan = "-"
+        if config.sum_group:
+            plan = SumPlan(nodes, count, config.sum_group, replicas)
+            by_plan = number(plan.bytes_between_nodes(2 if config.precision == "bf16" else 4))
+        yield row(name, str(count), number(measured[name]), number(ratio), by_plan)
 
 
 def _module(*arguments: str) -> list[str]:
@@ -97,28 +113,33 @@ def _own_interface() -> str:
 def _count(folder: str) -> int:
     group = Group.join("cpu")
     torch.set_num_threads(1)
-    measured = {name: _gradient_bytes(config, group) for name, config in SUMS.items()}
+    measured = {
+        name: _gradient_bytes(config, count, dataclasses.replace(group, replicas=replicas))
+        for name, (config, count, replicas) in SUMS.items()
+    }
     if group.rank == 0:
         Path(folder, "bytes.json").write_text(json.dumps(measured))
         ft.RunDir(folder).log_event("finish", step=0)  # this ends the other node's launch too
     return ft.Exit.FINISHED
 
 
-def _gradient_bytes(config: ft.ParallelConfig, group: Group) -> float:
+def _gradient_bytes(config: ft.ParallelConfig, count: int, group: Group) -> float:
     """The model is one FSDP unit, so a step gathers its weights once, as a forward pass does."""
     with torch.device("meta"):
         model = gpt.GPTConfig(block_size=8).build(VOCABULARY)
     sharding.shard(model, [], config, group)
     sharding.initialise(model.named_parameters(), model.init_tensor, seed=0)
     gradients = Gradients(model, config, group, warn=print)
+    gathered_weights = sharding.GatheredWeights(model)
     tokens = torch.zeros(1, 8, dtype=torch.int64)
 
     def step() -> None:
-        for _ in gradients.micro_batches(group.size):
-            gradients.add(model(tokens, tokens))
+        with gathered_weights.kept():
+            for _ in gradients.micro_batches(count):
+                gradients.add(model(tokens, tokens))
 
     def forward_pass() -> None:
-        with sharding.inference(model):
+        with gathered_weights.kept(), sharding.inference(model):
             model(tokens, tokens)
 
     step()  # this opens the connections

@@ -150,6 +150,7 @@ class Workspace:
         measured: Measured = {}
         # No step may be rolled back, and a slow measurement must not be taken for a hang.
         undisturbed = ["spike.enabled=false", "watchdog.timeout=3600", "wandb.mode=disabled"]
+        undisturbed.append("audit.rehearse=false")  # it would call the measurement twice
         with self.ftgpt(*undisturbed, *overrides, module=module) as job:
             if job.wait():
                 raise RuntimeError(f"{module} failed:\n{job.output()}")
