@@ -95,13 +95,11 @@ def test_two_nodes_lose_one_and_get_it_back(nodes, run, tmp_path, optimizer):
     go_on(b, ranks=2, until=7)
     restore = b.events("restore")[-1]
     assert (restore["source"], restore["step"] >= 3) == ("memory", True)
-    (a,) = nodes("a", *common)
-    a.wait_for("waiting", reason="joining")
-    go_on(b, ranks=2, until=8)
+    (a,) = nodes("a", *common)  # the order to regroup lets b's ranks through the gate
     go_on(b, ranks=4, until=11)
     StepGate.path(hurt).unlink()
     assert [a.wait(), b.wait()] == [0, 0]
-    assert hurt.steps()[12]["world_size"] == 4
+    assert [hurt.steps()[step]["world_size"] for step in (3, 8, 9)] == [4, 2, 4]
     assert harness.first_difference(calm.path, hurt.path) is None
 
 
