@@ -16,7 +16,6 @@ from data.reading import Reading
 from data.tokenizer import NoTokenizer, give_the_same_ids, stored_tokenizer
 from ft import InputError, RunDir
 from ft.base.remote import UnreachableError
-from ft.records.stages import planned_changes
 from ftgpt import resolve, resume_checks
 from ftgpt.source_records import SourceRecord
 from ftgpt.stored_run import StoredRun
@@ -297,11 +296,8 @@ def _check_sources(config: Config, run: StoredRun, mixture: Mixture) -> None:
 
 def _sources_with_weight(run: StoredRun) -> set[str]:
     """Return the sources that the run has ever given a weight. Any other may still be replaced."""
-    first = keys.values(run.first, keys.Kind.DECISION)
-    changes = [row["settings"] for row in run.history.decisions if "settings" in row]
-    changes += [row["settings"] for row in planned_changes(run.history, first)]
     names = set()
-    for settings in first, *changes:
+    for settings in run.all_settings():
         for weights in keys.weights_in(settings), *(p["weights"] for p in _phases_in(settings)):
             names |= {name for name, weight in weights.items() if weight}
     return names

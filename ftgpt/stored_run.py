@@ -19,6 +19,7 @@ from ft import InputError, RunDir
 from ft.records.claims import Progress
 from ft.records.decisions import read_history
 from ft.records.history import History, Settings
+from ft.records.stages import planned_changes
 from ftgpt import composing, source_records
 from ftgpt.source_records import SourceRecord
 
@@ -100,10 +101,15 @@ class StoredRun:
         """Return the settings that change the bits, as they hold at `step`."""
         return self.history.settings(keys.values(self.first, Kind.DECISION), step)
 
+    def all_settings(self) -> list[Settings]:
+        """Return the first settings, and what each decision and each stage sets."""
+        first = keys.values(self.first, Kind.DECISION)
+        rows = *self.history.decisions, *planned_changes(self.history, first)
+        return [first, *(row["settings"] for row in rows if "settings" in row)]
+
     def has_had_native_sum(self) -> bool:
         """Whether the bits of some step depend on the ranks and the replicas."""
-        changes = [row.get("settings", {}) for row in self.history.decisions]
-        return any(each.get("parallel.reduce") == "native" for each in (self.decided(0), *changes))
+        return any(each.get("parallel.reduce") == "native" for each in self.all_settings())
 
     def config(self, step: float = math.inf, sources: Collection[str | None] = ()) -> Config:
         """Return the config that the run has for `step`.

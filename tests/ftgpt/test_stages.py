@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import THREE, field, inject, write_text
 
-from ft import InputError, harness
+from ft import InputError, RunDir, harness
 from ft.records.history import History, Wish
 from ft.records.stages import planned_changes
 from ftgpt import command_line
+from ftgpt.stored_run import StoredRun
 
 ONE = "launch.nproc=1"
 FIRST = "{step: 5, train: {global_batch: 6}, optim: {lr: 0.001}}"
@@ -127,3 +128,11 @@ def test_a_resume_changes_no_earlier_step_and_holds_until_the_next_stage(plan, r
     assert history.next_decision(first, wish, restored + 5) is None
     until = min([step - 1 for step in plan if step > restored + 1 and not drops], default=11)
     assert values() == before[:restored] + [-1] * (until - restored) + before[until:]
+
+
+@pytest.mark.job
+def test_a_stage_with_the_native_sum_makes_the_bits_depend_on_the_layout(run, reference):
+    """`ftgpt replay` names that as a cause, and a reproduction keeps the run's replicas."""
+    staged = run(ONE, "train.steps=2", "stages=[{step: 2, parallel: {reduce: native}}]").run
+    assert StoredRun.read(staged).has_had_native_sum()
+    assert not StoredRun.read(RunDir(reference)).has_had_native_sum()
