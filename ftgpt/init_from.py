@@ -130,9 +130,7 @@ def _has_chats(data_values: dict[str, Any]) -> bool:
 def parents_template(source: str | None) -> str | None:
     """Return the chat template of the run that `run.init_from` names, if it has one."""
     parent = _parent_of(source) if source and not source.startswith(HUB_PREFIX) else None
-    if parent and parent.chat_template_file.exists():
-        return parent.chat_template_file.read_text(encoding="utf-8")
-    return None
+    return parent.chat_template() if parent else None
 
 
 def _parent_of(source: str) -> ft.RunDir | None:

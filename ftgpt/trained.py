@@ -148,14 +148,10 @@ class TrainedModel:
 
     def chat_template(self) -> ChatTemplate:
         """Return the template that the run was trained with, or else its tokenizer's."""
-        text = self._trained_template() or own_template(self.tokenizer)
+        text = self.run.chat_template() or own_template(self.tokenizer)
         if not text:
             raise ft.InputError(f"{self.run.path} has no chat template; tune it with data=chat")
         return ChatTemplate(text, self.tokenizer)
-
-    def _trained_template(self) -> str | None:
-        file = self.run.chat_template_file
-        return file.read_text(encoding="utf-8") if file.exists() else None
 
     def _generate(
         self, prompt_ids: list[int], tokens: int, temperature: float, seed: int
@@ -238,7 +234,7 @@ class TrainedModel:
     def _configs_of_export(self) -> HubConfigs:
         """The tokenizer's, with the template that the run was trained with, and its stop id."""
         configs = self.tokenizer.hub_configs()
-        if not (text := self._trained_template()):
+        if not (text := self.run.chat_template()):
             return configs
         stops = configs.get("generation_config.json", {}).get("eos_token_id")
         stops = stops if isinstance(stops, list) else [self.tokenizer.end_of_text]

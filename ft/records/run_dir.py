@@ -87,6 +87,11 @@ class RunDir:
         text = _CONFIG_HEADER + yaml.safe_dump(config, sort_keys=False)
         durable.write(self.config_file, text.encode())
 
+    def chat_template(self) -> str | None:
+        """Return the run's own copy of its chat template, if it has one."""
+        file = self.chat_template_file
+        return file.read_text(encoding="utf-8") if file.exists() else None
+
     def environment(self) -> dict[str, Any]:
         """Return the content of `environment.json`, which includes the `run_id`."""
         if not self.environment_file.exists():
@@ -174,7 +179,7 @@ class RunDir:
         backlog.append(file, {"time": time.time(), **fields, **stamp})
 
     def warn(self, message: str) -> None:
-        """Log a `warning` event, which the console shows to the user, unless we have before."""
+        """Log a `warning` event, which the console shows. Each message is logged only once."""
         if message not in self._warnings:
             self._warnings.add(message)
             self.log_event("warning", message=message)
