@@ -19,7 +19,7 @@ import ft
 import train
 from bench import inside
 from bench.figures import header, machine, row
-from bench.workspace import Steps, Workspace, interruptible, workspace
+from bench.workspace import Steps, Workspace, workspace
 from configs import Config
 from ft.guard.first_times import FirstTimes
 from ft.optim.stock import StockOptimizers
@@ -31,7 +31,6 @@ from ft.session.sharded_model import ShardedModel
 STEPS = 1000
 FIRST_STEPS = 6
 SHORT_RUNS = 7  # of each kind
-IN_RANKS = "--in-ranks"
 TIMED = {
     FirstTimes: ["of", "record"],
     Gradients: ["follow_freezing"],
@@ -78,7 +77,7 @@ def _first_steps_s(place: Workspace, rehearses: bool) -> float:
 def main() -> int:
     as_in_make_train = f"train.steps={STEPS}", f"eval.every={Config().eval.every}"
     with workspace("train.device=cpu", *as_in_make_train, *sys.argv[1:]) as place:
-        with place.ftgpt(IN_RANKS, module="bench.checks") as job:
+        with place.ftgpt(inside.IN_RANKS, module="bench.checks") as job:
             assert job.wait() == 0, job.output()
         steps = len(job.run.steps())
         total_s = job.run.events("finish")[0]["time"] - job.run.events("launch")[0]["began"]
@@ -104,7 +103,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if IN_RANKS in sys.argv:
-        sys.argv.remove(IN_RANKS)
-        sys.exit(inside.main(measure))
-    sys.exit(interruptible(main))
+    sys.exit(inside.main_of_both(main, measure))

@@ -5,6 +5,7 @@ returns the values that it reported.
 """
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import data
 import ft
 import train
+from bench.workspace import interruptible
 from configs import Config
 from ft.entry import entry
 from ft.launcher.cluster.election import elect_first_node
@@ -21,6 +23,8 @@ from ftgpt import command_line, startup
 
 # Like a training function, but it also gets the rank that the session belongs to.
 Measure = Callable[[Rank, ft.Session, Config, data.Corpus], ft.Exit]
+
+IN_RANKS = "--in-ranks"
 
 
 def main(measure: Measure, launches: int = 1) -> int:
@@ -37,6 +41,14 @@ def main(measure: Measure, launches: int = 1) -> int:
 
     fork_server.fork_now()
     return command_line.run(launch_all)
+
+
+def main_of_both(benchmark: Callable[[], int], measure: Measure) -> int:
+    """Run `benchmark`, which starts its own module again with `IN_RANKS` to run `measure`."""
+    if IN_RANKS not in sys.argv:
+        return interruptible(benchmark)
+    sys.argv.remove(IN_RANKS)
+    return main(measure)
 
 
 @contextlib.contextmanager

@@ -14,14 +14,13 @@ import ft
 from bench import inside
 from bench.figures import COLUMNS, Comparison, header, machine, median, row
 from bench.turns import take_turns
-from bench.workspace import interruptible, workspace
+from bench.workspace import workspace
 from configs import Config
 from ft.parallel import device
 from ft.session.rank import Rank
 from ftgpt import init_from
 from train import build_model
 
-IN_RANKS = "--in-ranks"
 SHAPES = {"0.8M": (4, 4, 128, 352), "11M": (6, 6, 384, 1024)}  # layers, heads, width, the MLP's
 
 
@@ -66,7 +65,7 @@ def main() -> int:
     imported += ["audit.every=0", "checkpoint.memory_every=0"]
     with workspace("train.device=cpu", *imported) as place:
         for ranks in 1, 2, 4:
-            peaks = place.measure("bench.wrapped", IN_RANKS, f"launch.nproc={ranks}")
+            peaks = place.measure("bench.wrapped", inside.IN_RANKS, f"launch.nproc={ranks}")
             if ranks == 1:
                 print(f"\n{header('Ranks', *peaks)}")
             print(row(str(ranks), *(median(values, "MB") for values in peaks.values())), flush=True)
@@ -74,7 +73,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if IN_RANKS in sys.argv:
-        sys.argv.remove(IN_RANKS)
-        sys.exit(inside.main(_measure_import))
-    sys.exit(interruptible(main))
+    sys.exit(inside.main_of_both(main, _measure_import))
