@@ -8,6 +8,7 @@ recompute    Computes each micro-batch of an audited step on a second rank.
 state_watch  Hashes the state for an audit, to see that it has not changed.
 repeats      Compares each step that is made again, and rehearses a restore.
 first_times  Which earlier steps can be compared with the present ones.
+unsaved      Finds copies of the weights that a loop keeps, and does not save.
 causes       What the user is told when a run cannot repeat its bits.
 not_finite   Goes back after a rank has refused to save a NaN or an infinity.
 straggler    Compares the ranks' speeds.

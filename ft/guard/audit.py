@@ -146,7 +146,7 @@ class Audit:
         return self._is_active and self._record is not None and self._record.is_unrehearsed
 
     def note_dry_run(self) -> None:
-        """Record that a new run has had its rehearsal. If that fails now, a restart replaces it."""
+        """Record that a new run has made its dry run. A restart from here on tests the restore."""
         self._update_record(is_unrehearsed=False)
 
     def rehearse_again(self) -> None:

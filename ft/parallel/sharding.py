@@ -49,7 +49,7 @@ def shard(
     if recompute == "auto":
         recompute = device.activations_are_large(group.device, activations * dtype.itemsize)
 
-    # FSDP has no way to replace its all-reduce. So the ordered sum keeps the replicas from it.
+    # FSDP cannot be given another all-reduce. So with the ordered sum, FSDP sees only one replica.
     mesh = group.replica_mesh if config.reduce == "ordered" else group.hybrid_mesh
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     uses = _uses_of_parameters(model)

@@ -7,6 +7,10 @@ file_system   Trying what a folder must be able to do.
 landmark      Writing nothing where the run folder has gone away.
 history       Which settings, batch and data hold at each step. Start here.
 decisions     Reads the decision log into a history.
+stages        The changes of settings that are planned for later steps.
+audit_record  How far the run has passed its audits.
+fingerprints  What each recent step gave, to compare with if that step is made again.
+scores        The results of benchmarks on the run's checkpoints.
 generations   The fencing token that lets only the newest group of ranks write to the run.
 claims        The file that each generation leaves. The newest says how far the run has got.
 upgrade       What earlier releases did not record.

@@ -73,7 +73,7 @@ def presence_in(run: RunDir) -> Presence | None:
 
 
 def look_for_stop_request(run: RunDir) -> None:
-    """Look now. Otherwise that happens only every few seconds."""
+    """Check now for a request from `ftgpt stop`. A thread does that only every few seconds."""
     if run in _held:
         _held[run].look_for_stop_request()
 

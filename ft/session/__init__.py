@@ -3,6 +3,7 @@
 session        One call of the training function: from a restore to a rollback, stop or finish.
 step           What the function calls within a step.
 step_means     The step's loss and metrics, from those of its micro-batches.
+stretch        Which steps a session makes, and with which settings.
 sharded_model  The model, and what keeps ordinary code meaning the same once it is sharded.
 batches        A `DataLoader` as a function of the position. `prefetch` runs its workers.
 standby        What a waiting worker runs, so that a restart need not compile.

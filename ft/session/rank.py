@@ -54,7 +54,8 @@ class Rank:
         ours = Setup(checksum([stacks, hashes]), spec.launch_id)
         self.setup = Setup(*self.group.broadcast(ours))
         self.rehearsal: repeats.Rehearsal | None = None  # from a dry run, for the next session
-        # False while the next session only goes on, as at a stage. To go back then would never end.
+        # False if the next session follows no failure, as at a stage. If that session went back to
+        # repeat steps, the run would never get past the stage.
         self.is_restarting = True
 
     @property
@@ -105,7 +106,7 @@ class Rank:
 
     def resume_from(self, found: Checkpoint) -> bool:
         """Record what this launch changes about the run. Returns whether the ranks only stop."""
-        if self.rehearsal:  # to all else, this is no restart
+        if self.rehearsal:  # a rehearsal is no restart, and changes nothing
             return False
         self.faults.reach("restore", found.step)
         # A signal may have reached only some ranks, and all must take the same branch below.

@@ -410,7 +410,7 @@ class Session:
         self._audit.watch_state(self.step)
         if self._repeats.is_dry_run:
             return
-        if any(self._votes.saves) or self._must_stop:  # a restart would hide it
+        if any(self._votes.saves) or self._must_stop:  # a restart would hide a replaced weight
             self._model.check_not_replaced()
         if self._optimizers.have_new_layout():
             self._checkpointer.lay_out_again()

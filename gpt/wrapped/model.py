@@ -46,7 +46,7 @@ class Wrapped(Model):
 
     @functools.cached_property
     def _twin(self) -> Callable[[], PreTrainedModel]:
-        """It is behind a function, so that torch does not take it for a part of this model."""
+        """A function that returns the twin. As an attribute, the twin would be a submodule."""
         return functools.cache(functools.partial(without_weights, self.library_config))
 
     def saved_tensors(self) -> Iterator[tuple[str, Tensor]]:
